@@ -1,0 +1,1 @@
+"""CUDA generation, the driver layer, dispatch, validation, calibration and benchmarks."""

@@ -1,0 +1,1 @@
+"""What a GEMV must compute, in NumPy."""

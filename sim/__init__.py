@@ -1,0 +1,1 @@
+"""GEMV schedules, machine files and the physical simulator."""

@@ -1,0 +1,1 @@
+"""Loop bodies, their dependencies, schedulers, programs and the verifier. No SimPy and no CUDA."""

@@ -1,0 +1,23 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of test files that come from other projects."""
+    folder = os.environ.get("PIPELENS_TEST_DATA")
+    if not folder:
+        pytest.skip("PIPELENS_TEST_DATA does not name the folder of outside test files")
+    return Path(folder)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("nvcc") and not shutil.which("nvcc"):
+        pytest.skip("needs nvcc on PATH")

@@ -1,0 +1,1 @@
+"""Spans, timelines and trace files."""
