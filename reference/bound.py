@@ -1,0 +1,118 @@
+"""Judge a kernel's output against the reference. docs/numerics.md derives the bound."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipelens.reference.dtypes import Array, round_to
+from pipelens.reference.intervals import Interval
+from pipelens.reference.product import Epilogue, b_as_k_by_n, blocks, element_indices, finish, require_matrix
+
+_FP32 = np.finfo(np.float32)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How many elements of C are wrong, and the worst one: the furthest out, relative to what it is allowed."""
+
+    wrong: int
+    total: int
+    index: tuple[int, int]
+    got: float
+    expected: float
+    allowed: float
+    """How far that element may lie from `expected`, in the direction in which it does."""
+
+    @property
+    def ok(self) -> bool:
+        return self.wrong == 0
+
+    def __str__(self) -> str:
+        count = (
+            f"all {self.total} elements are right" if self.ok else f"{self.wrong} of {self.total} elements are wrong"
+        )
+        row, column = self.index
+        return (
+            f"{count}; the worst is C[{row}, {column}] = {self.got:.9g}, "
+            f"expected {self.expected:.9g} within {self.allowed:.3g}"
+        )
+
+
+def check_output(
+    c: Array,
+    a: Array,
+    b: Array,
+    *,
+    transpose_b: bool = False,
+    elementwise_lambda_fn: Epilogue | None = None,
+    exact: bool = False,
+) -> Verdict:
+    """Whether a kernel that accumulates in fp32, in any order, could have computed `c`.
+
+    `exact` promises that the sums are exact in any order. Then only the epilogue's own rounding is allowed for.
+    """
+    b = b_as_k_by_n(a, b, transpose_b)
+    require_matrix("C", c)
+    shape = (a.shape[0], b.shape[1])
+    if c.shape != shape or not c.size:
+        raise ValueError(f"C has shape {c.shape}, and A x B has shape {shape}: they must be equal, and not empty")
+    with np.errstate(all="ignore"):
+        sums, magnitudes = _sums(a, b, with_magnitudes=not exact)
+        expected = finish(sums, elementwise_lambda_fn, c.dtype)
+        possible = _possible_sums(sums, magnitudes, 0 if exact else a.shape[1])
+        if elementwise_lambda_fn is not None:
+            possible = _through(elementwise_lambda_fn, possible)
+        return _judge(c, expected, possible)
+
+
+def relative_bound(k: int) -> float:
+    """The most that an fp32 sum of `k` products can be off, as a share of the sum of their magnitudes."""
+    # A whole ulp for each step, as tensor cores truncate: one for each product, and one for each group of four or more.
+    return math.expm1((k + math.ceil(k / 4)) * float(_FP32.eps))
+
+
+def _sums(a: Array, b: Array, with_magnitudes: bool) -> tuple[Array, Array]:
+    """The sums of the products, and of the magnitudes of the finite ones."""
+    sums, magnitudes = np.zeros((2, a.shape[0], b.shape[1]))
+    for where, a_block, b_block in blocks(a, b):
+        part = a_block @ b_block
+        sums[where] += part
+        if with_magnitudes:
+            if not np.isfinite(part).all():
+                a_block, b_block = (np.nan_to_num(block, posinf=0, neginf=0) for block in (a_block, b_block))
+            magnitudes[where] += np.abs(a_block) @ np.abs(b_block, out=b_block)
+    return sums, magnitudes
+
+
+def _possible_sums(sums: Array, magnitudes: Array, inexact_terms: int) -> Interval:
+    underflow = np.where(magnitudes > 0, 2 * inexact_terms * float(_FP32.tiny), 0)
+    error = relative_bound(inexact_terms) * magnitudes + underflow
+    low, high = round_to(sums - error, "fp32"), round_to(sums + error, "fp32")
+    # The products of one sign may overflow before the others pull the sum back.
+    finite = np.isfinite(sums)
+    balance = np.where(finite, sums, 0)
+    reach = np.where(finite, magnitudes / 2, magnitudes) + error
+    rises, falls = reach + balance / 2 > _FP32.max, reach - balance / 2 > _FP32.max
+    low[falls & finite], high[rises & finite] = -np.inf, np.inf
+    return Interval(low, high, rises & falls)
+
+
+def _through(epilogue: Epilogue, sums: Interval) -> Interval:
+    result = epilogue(element_indices(sums.shape), sums)
+    return result if isinstance(result, Interval) else Interval(result, result)
+
+
+def _judge(c: Array, reference: Array, possible: Interval) -> Verdict:
+    got, expected = c.astype(np.float64), reference.astype(np.float64)
+    low, high = (round_to(end, c.dtype).astype(np.float64) for end in (possible.low, possible.high))
+    right = np.where(np.isnan(got), possible.nan, (low <= got) & (got <= high))
+    allowed = np.nan_to_num(np.where(got < expected, expected - low, high - expected), posinf=np.inf)
+    distance = np.nan_to_num(np.abs(got - expected), nan=np.inf, posinf=np.inf)
+    if right.all():
+        badness = np.nan_to_num(distance / allowed, posinf=0)
+    else:
+        badness = np.where(right, -1, np.nan_to_num(distance / np.maximum(allowed, _FP32.tiny), nan=np.inf))
+    row, column = divmod(int(badness.argmax()), c.shape[1])
+    worst = (float(values[row, column]) for values in (got, expected, allowed))
+    return Verdict(int(np.count_nonzero(~right)), c.size, (row, column), *worst)
