@@ -1,0 +1,63 @@
+"""The per-tag costs that scheduling uses."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from pipelens.sim.pipeline.ops import MAX_USER_TAG, OpDesc, OpRole, ResourceKind, as_ops, whole_number
+
+
+@dataclass(frozen=True)
+class OpCost:
+    """The unit that an op occupies, its latency in cycles, and what it does with data."""
+
+    resource: ResourceKind
+    latency: int
+    role: OpRole = OpRole.NONE
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "resource", ResourceKind(self.resource))
+        object.__setattr__(self, "latency", whole_number("a latency", self.latency, 0))
+        object.__setattr__(self, "role", OpRole(self.role))
+
+
+class TargetCostModel:
+    """A cost for each tag of a body."""
+
+    def __init__(self) -> None:
+        self._costs: dict[int, OpCost] = {}
+
+    def set_cost(self, tag: int, cost: OpCost) -> None:
+        """Give `tag` a cost, in place of any that it had."""
+        if whole_number("a tag", tag, 0) > MAX_USER_TAG:
+            raise ValueError(f"tag {tag} is reserved and takes no cost: use 0 to {MAX_USER_TAG}")
+        if not isinstance(cost, OpCost):
+            raise TypeError(f"the cost of tag {tag} must be an OpCost(resource, latency, role), not {cost!r}")
+        self._costs[tag] = cost
+
+    def get_cost(self, tag: int) -> OpCost | None:
+        """Return the cost of `tag`, or None if it has none."""
+        return self._costs.get(tag)
+
+
+def annotate_ops(ops: Iterable[OpDesc], costs: TargetCostModel) -> list[OpDesc]:
+    """Return `ops` with resource, latency and role filled in by tag.
+
+    An op whose tag has no cost stays as it is, so several models can be applied in turn; scheduling refuses it.
+    """
+    return [
+        replace(op, resource=cost.resource, latency=cost.latency, role=cost.role)
+        if (cost := costs.get_cost(op.tag))
+        else op
+        for op in as_ops(ops)
+    ]
+
+
+def require_costs(ops: Iterable[OpDesc]) -> None:
+    """Refuse a body that has an op with no cost."""
+    for index, op in enumerate(ops):
+        bare = op.resource is ResourceKind.NONE and op.role is OpRole.NONE and not op.latency
+        if bare and op.tag <= MAX_USER_TAG:
+            raise ValueError(
+                f"op {index}, {op}, has no cost: call set_cost for tag {int(op.tag)} and pass the body "
+                "through annotate_ops"
+            )

@@ -1,0 +1,96 @@
+"""The orderings that a body's dataflow demands, given how many copies each buffer has."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pipelens.sim.pipeline.buffers import Buffer, Space
+from pipelens.sim.pipeline.dataflow import Dataflow
+from pipelens.sim.pipeline.ops import MAX_USER_TAG, DepKind, OpRole, whole_number
+
+MAX_DEPTH = 64
+
+Depth = int | Mapping[int, int]
+"""One depth for every channel, or one for each; a channel that is left out has depth 1."""
+
+
+@dataclass(frozen=True, order=True)
+class DepEdge:
+    """`consumer` follows the `producer` of `loop_distance` iterations earlier. Both are op indices."""
+
+    producer: int
+    consumer: int
+    kind: DepKind = DepKind.FLOW
+    loop_distance: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("producer", "consumer", "loop_distance"):
+            object.__setattr__(self, name, whole_number(f"an edge's {name}", getattr(self, name), 0))
+        object.__setattr__(self, "kind", DepKind(self.kind))
+
+
+def copies_for(flow: Dataflow, depth: Depth) -> dict[Buffer, int]:
+    """How many rotating copies each buffer has. Registers that only frags fill keep one: no load would use more."""
+    channels = {buffer.channel for buffer in flow.buffers}
+    depths = dict(depth) if isinstance(depth, Mapping) else dict.fromkeys(channels, depth)
+    for channel, value in depths.items():
+        if channel not in channels:
+            raise ValueError(f"depth names channel {channel!r}, but the body's channels are {sorted(channels)}")
+        depths[channel] = whole_number("depth", value, 1, MAX_DEPTH)
+    loaded = {effect.write.buffer for effect in flow.effects if effect.route and effect.write}
+    return {
+        buffer: depths.get(buffer.channel, 1) if buffer in loaded or buffer.space is Space.LDS else 1
+        for buffer in flow.buffers
+    }
+
+
+def derive_edges(flow: Dataflow, copies: Mapping[Buffer, int] | None) -> list[DepEdge]:
+    """Every ordering that keeps the body's meaning.
+
+    With `copies` None each buffer has as many as it needs, which leaves the edges that no depth removes.
+    """
+    edges = {
+        DepEdge(source.producer, reader, DepKind.FLOW, source.distance)
+        for reader, sources in enumerate(flow.sources)
+        for source in sources
+    }
+    for hazard in flow.overwrites:
+        if hazard.earlier != hazard.writer and (copies is not None or not hazard.wraps):
+            distance = hazard.distance(1 if copies is None else copies[hazard.buffer])
+            kind = DepKind.ANTI if hazard.after_read else DepKind.OUTPUT
+            edges.add(DepEdge(hazard.earlier, hazard.writer, kind, distance))
+    return sorted(edges | _accumulator_edges(flow) | _written_sync_edges(flow))
+
+
+def _accumulator_edges(flow: Dataflow) -> set[DepEdge]:
+    chains = defaultdict(list)
+    for index, effect in enumerate(flow.effects):
+        if effect.accumulator is not None:
+            chains[effect.accumulator].append(index)
+    return {
+        DepEdge(chain[place - 1], op, DepKind.FLOW, int(place == 0))
+        for chain in chains.values()
+        for place, op in enumerate(chain)
+    }
+
+
+def _written_sync_edges(flow: Dataflow) -> set[DepEdge]:
+    """A barrier or wait that the user wrote stays between the stores and frags that surround it.
+
+    Global loads are left free, since running ahead of such ops is what depth is for.
+    """
+    edges = set()
+    fence: int | None = None
+    since: list[int] = []
+    for index, op in enumerate(flow.ops):
+        is_fence = op.role in (OpRole.SYNC, OpRole.FENCE) or op.tag > MAX_USER_TAG
+        if not is_fence and op.role not in (OpRole.SHARED_STORE, OpRole.FRAGMENT_LOAD):
+            continue
+        if fence is not None:
+            edges.add(DepEdge(fence, index))
+        if is_fence:
+            edges.update(DepEdge(earlier, index) for earlier in since)
+            fence, since = index, []
+        else:
+            since.append(index)
+    return edges

@@ -1,0 +1,61 @@
+"""Where each op stands in the steady state: its place in the step, and how far it runs ahead."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pipelens.sim.pipeline.buffers import Buffer
+from pipelens.sim.pipeline.dataflow import Dataflow
+from pipelens.sim.pipeline.dependencies import DepEdge, derive_edges
+from pipelens.sim.pipeline.ops import whole_number
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A step issues the ops in `order`; in step s, op i works for iteration `s + leads[i]`."""
+
+    order: tuple[int, ...]
+    leads: tuple[int, ...]
+
+    @cached_property
+    def positions(self) -> dict[int, int]:
+        """Each op's place in the step."""
+        return {op: place for place, op in enumerate(self.order)}
+
+    def least_distance(self, earlier: int, later: int) -> int:
+        """The fewest iterations after `earlier` at which `later` is issued behind it."""
+        return self.leads[later] - self.leads[earlier] + (self.positions[later] <= self.positions[earlier])
+
+    def broken(self, edges: Iterable[DepEdge]) -> list[DepEdge]:
+        """The edges that this placement does not respect."""
+        return [edge for edge in edges if edge.loop_distance < self.least_distance(edge.producer, edge.consumer)]
+
+
+def run_loads_ahead(flow: Dataflow, copies: Mapping[Buffer, int], order: Sequence[int] | None = None) -> Placement:
+    """Keep `order` (by default, as written), and move each global load as far ahead as its buffer's copies allow."""
+    count = len(flow.ops)
+    order = range(count) if order is None else [whole_number("an op index in an order", op, 0) for op in order]
+    if sorted(order) != list(range(count)):
+        raise ValueError(f"an order must list each op index from 0 to {count - 1} once, not {list(order)}")
+    position = {op: place for place, op in enumerate(order)}
+    leads = [copies[effect.write.buffer] - 1 if effect.route and effect.write else 0 for effect in flow.effects]
+    edges = [edge for edge in derive_edges(flow, copies) if leads[edge.consumer]]
+    settled = False
+    while not settled:
+        settled = True
+        for edge in edges:
+            behind = position[edge.consumer] <= position[edge.producer]
+            allowed = max(0, leads[edge.producer] + edge.loop_distance - behind)
+            if leads[edge.consumer] > allowed:
+                leads[edge.consumer], settled = allowed, False
+    return Placement(tuple(order), tuple(leads))
+
+
+def copies_needed(flow: Dataflow, placement: Placement) -> dict[Buffer, int]:
+    """The fewest rotating copies of each buffer with which `placement` overwrites nothing that is still to be read."""
+    copies = dict.fromkeys(flow.buffers, 1)
+    for hazard in flow.overwrites:
+        if hazard.wraps:
+            needed = placement.least_distance(hazard.earlier, hazard.writer) + hazard.age
+            copies[hazard.buffer] = max(copies[hazard.buffer], needed)
+    return copies
