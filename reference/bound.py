@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipelens.reference.captures import Rebinder
 from pipelens.reference.dtypes import Array, round_to
 from pipelens.reference.intervals import Interval
 from pipelens.reference.product import Epilogue, b_as_k_by_n, blocks, element_indices, finish, require_matrix
@@ -99,7 +100,9 @@ def _possible_sums(sums: Array, magnitudes: Array, inexact_terms: int) -> Interv
 
 
 def _through(epilogue: Epilogue, sums: Interval) -> Interval:
-    result = epilogue(element_indices(sums.shape), sums)
+    # Indices are intervals too, so that the ulps of functions of them, and of captured elements, are counted.
+    idx = tuple(Interval(index, index) for index in element_indices(sums.shape))
+    result = Rebinder().wrap(epilogue)(idx, sums)
     return result if isinstance(result, Interval) else Interval(result, result)
 
 

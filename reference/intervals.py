@@ -5,15 +5,15 @@ operands' ends. Only what a GPU may compute differently is widened.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from pipelens.reference.dtypes import Array
+from pipelens.reference.stand_in import StandIn, refuse
 
 _FP32 = np.finfo(np.float32)
 
@@ -32,7 +32,7 @@ _PIECEWISE_MONOTONE = {
 }
 
 
-class Interval(NDArrayOperatorsMixin):
+class Interval(StandIn):
     """For each element, the values from `low` to `high`, and NaN too where `nan` is set.
 
     Both ends are NaN where nothing else is possible.
@@ -40,51 +40,26 @@ class Interval(NDArrayOperatorsMixin):
 
     def __init__(self, low: Any, high: Any, nan: Any = False) -> None:
         self.low, self.high, self.nan = np.broadcast_arrays(low, high, nan | (low != low))
+        self.dtype, self.shape = self.low.dtype, self.low.shape
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.low.dtype
+    def apply(self, ufunc: np.ufunc, operands: Sequence[Any]) -> "Interval":
+        result = _widen(_apply(ufunc, operands), _PIECEWISE_MONOTONE.get(ufunc.__name__, 0))
+        return _out_to_fp32(result) if result.dtype == np.float64 else result
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.low.shape
+    def select(self, condition: Any, chosen: Any, other: Any) -> "Interval":
+        return _hull([np.where(*point) for point in _corners([condition, chosen, other])])
+
+    def gather(self, array: Array, key: tuple[Any, ...]) -> "Interval":
+        array = np.asarray(array)
+        element = array[tuple(_ends(part)[0] for part in key)]
+        unsure = _unsure([part for part in key if isinstance(part, Interval)])
+        if not unsure.any():
+            return Interval(element, element)
+        low, high = (np.where(unsure, extreme.reduce(array, axis=None), element) for extreme in (np.fmin, np.fmax))
+        return Interval(low, high, unsure & (array != array).any())
 
     def astype(self, dtype: DTypeLike) -> "Interval":
         return _hull([point.astype(dtype) for point in _landmarks(self)])
-
-    def clip(self, min: Any = None, max: Any = None) -> Any:
-        return clip(self, min, max)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> "Interval":
-        options.pop("out", None)  # `x += y` rebinds x to the result
-        if method != "__call__" or options:
-            _refuse(f"{ufunc.__name__}.{method}")
-        result = _apply(ufunc, operands)
-        ulps = _PIECEWISE_MONOTONE.get(ufunc.__name__, 0)
-        # A kernel may work in fp32 where NumPy promotes to float64.
-        return _widen(result, max(ulps, int(result.dtype == np.float64)))
-
-    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-        if function not in _FUNCTIONS:
-            _refuse(f"np.{function.__name__}")
-        return _FUNCTIONS[function](*args, **kwargs)
-
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _refuse("a conversion to a plain array")
-
-    def __bool__(self) -> NoReturn:
-        _refuse("a Python condition")
-
-
-def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    """`np.clip` in terms of ufuncs, for stand-ins of arrays."""
-    for bound, limit in ((a_min, np.maximum), (min, np.maximum), (a_max, np.minimum), (max, np.minimum)):
-        x = x if bound is None else limit(x, bound)
-    return x
-
-
-def _refuse(what: str) -> NoReturn:
-    raise TypeError(f"cannot carry the error bound through {what}: write the epilogue with elementwise NumPy ufuncs")
 
 
 def _is_real(dtype: np.dtype[Any]) -> bool:
@@ -99,12 +74,21 @@ def _landmarks(x: Any) -> list[Any]:
     """The points of an operand at which a piecewise monotone function has its extremes."""
     if not isinstance(x, Interval):
         return [x]
-    points = [x.low, x.high]
+    points = [x.low] if np.array_equal(x.low, x.high) else [x.low, x.high]
     if np.any(crosses := (x.low < 0) & (x.high >= 0)):
         points += [np.where(crosses, np.asarray(zero).astype(x.dtype), x.low) for zero in (-0.0, 0.0)]
     if x.nan.any():
         points.append(np.where(x.nan, np.asarray(np.nan).astype(x.dtype), x.low))
     return points
+
+
+def _corners(operands: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    return itertools.product(*map(_landmarks, operands))
+
+
+def _unsure(operands: Sequence[Any]) -> Any:
+    """Where any of these integer operands has more than one possible value."""
+    return np.any(np.broadcast_arrays(*(low != high for low, high in map(_ends, operands))), axis=0)
 
 
 def _hull(points: Sequence[Any]) -> Interval:
@@ -114,13 +98,17 @@ def _hull(points: Sequence[Any]) -> Interval:
 
 def _apply(ufunc: np.ufunc, operands: Sequence[Any]) -> Interval:
     name = ufunc.__name__
-    corners = _hull([ufunc(*point) for point in itertools.product(*map(_landmarks, operands))])
+    corners = _hull([ufunc(*point) for point in _corners(operands)])
     if name in _PIECEWISE_MONOTONE or (name.startswith("bitwise") and corners.dtype == np.bool_):
         return corners
     ends = [_ends(operand) for operand in operands]
     if name in ("equal", "not_equal"):
         overlap = (ends[0][0] <= ends[1][1]) & (ends[1][0] <= ends[0][1])
         return _hull([corners.low, corners.high, np.where(overlap, name == "equal", corners.low)])
+    if name == "tan":  # it rises, but for a jump at each pole
+        pole = (ends[0][1] - ends[0][0] >= np.pi) | (ufunc(ends[0][0]) > ufunc(ends[0][1]))
+        branch = Interval(np.where(pole, -np.inf, corners.low), np.where(pole, np.inf, corners.high), corners.nan)
+        return _widen(branch, _TRANSCENDENTAL_ULPS)
     if name in ("sin", "cos"):  # their slope is at most 1
         width = np.nan_to_num(ends[0][1] - ends[0][0], nan=0)
         wave = Interval(np.maximum(corners.low - width, -1), np.minimum(corners.high + width, 1), corners.nan)
@@ -131,9 +119,9 @@ def _apply(ufunc: np.ufunc, operands: Sequence[Any]) -> Interval:
         period = np.maximum(abs(ends[1][0]), abs(ends[1][1])).astype(corners.dtype)
         return Interval(np.where(wraps, -period, corners.low), np.where(wraps, period, corners.high), corners.nan)
     if _is_real(corners.dtype):
-        _refuse(name)
+        refuse(f"the ufunc {name}", "compose it from common ones, such as exp, log and tanh")
     # Bit operations on integers: exact on exact operands, and otherwise anything.
-    unsure = np.any(np.broadcast_arrays(*(low != high for low, high in ends)), axis=0)
+    unsure = _unsure(operands)
     limits = np.iinfo(corners.dtype)
     return Interval(np.where(unsure, limits.min, corners.low), np.where(unsure, limits.max, corners.high))
 
@@ -143,7 +131,7 @@ def _widen(x: Interval, ulps: int) -> Interval:
         return x
     relative, absolute = ulps * float(_FP32.eps), 0.0
     if ulps == _TRANSCENDENTAL_ULPS:  # these may flush to zero, or tip the rounding to a narrow type
-        limits = ml_dtypes.finfo(x.dtype)
+        limits = ml_dtypes.finfo(x.dtype)  # type: ignore[no-untyped-call]
         relative = max(relative, float(limits.eps))
         absolute = max(float(_FP32.tiny), float(limits.smallest_subnormal))
     low, high = x.low.astype(np.float64), x.high.astype(np.float64)
@@ -152,16 +140,9 @@ def _widen(x: Interval, ulps: int) -> Interval:
     return Interval(low.astype(x.dtype), high.astype(x.dtype), x.nan)
 
 
-def _where(condition: Any, chosen: Any, other: Any) -> Interval:
-    tests = _landmarks(condition)
-    pairs = list(itertools.product(_landmarks(chosen), _landmarks(other)))
-    return _hull([np.where(test, *pair) for test in tests for pair in pairs])
-
-
-_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
-    np.where: _where,
-    np.clip: clip,
-    np.round: np.rint,
-    np.zeros_like: lambda x: np.zeros_like(x.low),
-    np.ones_like: lambda x: np.ones_like(x.low),
-}
+def _out_to_fp32(x: Interval) -> Interval:
+    """Move float64 ends out to fp32 numbers, as a kernel may stay in fp32 where NumPy promotes."""
+    low, high = x.low.astype(np.float32), x.high.astype(np.float32)
+    low = np.where(low > x.low, np.nextafter(low, -np.inf), low)
+    high = np.where(high < x.high, np.nextafter(high, np.inf), high)
+    return Interval(low.astype(np.float64), high.astype(np.float64), x.nan)
