@@ -3,11 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, StrEnum
+from enum import StrEnum
 from fractions import Fraction
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from pipelens.sim.pipeline.ops import KOffsetKind, OpDesc, OpRole
+from pipelens.sim.pipeline.ops import Route as Route
 
 
 class Space(StrEnum):
@@ -18,17 +20,6 @@ class Space(StrEnum):
     LDS = "lds"
     REGISTERS = "registers"
     """Registers that computes read."""
-
-
-class Route(Enum):
-    """Where a global load puts its data, and how the program learns that it has landed."""
-
-    REGISTERS = "registers"
-    """Into registers. The hardware stalls the first use."""
-    COPY = "copy"
-    """Asynchronously into LDS. Each warp copies a share, and waits for its own groups of copies."""
-    BULK = "bulk"
-    """Asynchronously into LDS, by one warp for all. Every warp waits for the load's own token."""
 
 
 class Buffer(NamedTuple):
@@ -65,21 +56,22 @@ class Effect:
 def effects_of(ops: Sequence[OpDesc], routes: Mapping[int, Route] | None = None) -> tuple[Effect, ...]:
     """Work out each op's effect from its role.
 
-    `routes` gives the route of each load's tag. Without it, a load is a copy into LDS if a frag reads its buffer and
-    no store fills it, and goes to registers otherwise; and computes may form a grid.
+    `routes` gives the route of each load's tag, and defaults to those that the loads carry. With neither, a load is a
+    copy into LDS if a frag reads its buffer and no store fills it, and goes to registers otherwise; and computes may
+    form a grid.
     """
-    layout = _Layout(ops, routes)
+    layout = _Layout(ops, routes or {op.tag: op.route for op in ops if op.route})
     return tuple(layout.effect(op) for op in ops)
 
 
 class _Layout:
-    def __init__(self, ops: Sequence[OpDesc], routes: Mapping[int, Route] | None) -> None:
+    def __init__(self, ops: Sequence[OpDesc], routes: Mapping[int, Route]) -> None:
         self.routes = routes
         self.stored = {(op.channel, op.stage) for op in ops if op.role is OpRole.SHARED_STORE}
         self.fragged = {(op.channel, op.stage) for op in ops if op.role is OpRole.FRAGMENT_LOAD}
         self.channels = sorted({op.channel for op in ops if op.role in (OpRole.GLOBAL_LOAD, OpRole.FRAGMENT_LOAD)})
         self.slices = _slice_counts(ops)
-        self.grid = _grid_shape(ops) if routes is None and len(self.channels) == 2 else None
+        self.grid = None if routes else _grid_shape(ops)
 
     def effect(self, op: OpDesc) -> Effect:
         match op.role:
@@ -93,18 +85,21 @@ class _Layout:
             case OpRole.FRAGMENT_LOAD:
                 return Effect((self.access(op, Space.LDS),), self.access(op, Space.REGISTERS))
             case OpRole.COMPUTE if self.grid:
-                cell = (op.stage, op.subtile)
-                reads = tuple(
-                    Access(Buffer(Space.REGISTERS, channel, 0), Fraction(index, count), Fraction(index + 1, count))
-                    for channel, index, count in zip(self.channels, cell, self.grid, strict=True)
-                )
-                return Effect(reads, accumulator=cell)
+                return Effect(self.cell_operands(op, *self.grid), accumulator=(op.stage, op.subtile))
             case OpRole.COMPUTE:
                 return Effect(tuple(self.access(op, Space.REGISTERS, ch) for ch in self.channels), accumulator=(0, 0))
         return Effect()
 
+    def cell_operands(self, op: OpDesc, rows: int, columns: int) -> tuple[Access, ...]:
+        """The row's slice of the first channel and the column's of the second. A lone or further one is read whole."""
+        cuts = [(op.stage, rows), (op.subtile, columns)] if len(self.channels) > 1 else []
+        return tuple(
+            Access(Buffer(Space.REGISTERS, channel, 0), Fraction(index, count), Fraction(index + 1, count))
+            for channel, (index, count) in zip(self.channels, chain(cuts, repeat((0, 1))), strict=False)
+        )
+
     def route(self, op: OpDesc) -> Route:
-        if self.routes is not None:
+        if op.tag in self.routes:
             return self.routes[op.tag]
         key = (op.channel, op.stage)
         return Route.COPY if key in self.fragged and key not in self.stored else Route.REGISTERS
@@ -136,10 +131,16 @@ def _slice_counts(ops: Sequence[OpDesc]) -> dict[tuple[int, int, int, KOffsetKin
 
 
 def _grid_shape(ops: Sequence[OpDesc]) -> tuple[int, int] | None:
-    """The rows and columns of the accumulator, if the computes come from `grid` or visit several rows' cells twice."""
+    """The rows and columns of the accumulator, if the computes form a grid.
+
+    They do if they come from `grid`, visit a cell of a block of several rows and columns twice, or name a stage that
+    nothing fills.
+    """
     computes = [op for op in ops if op.role is OpRole.COMPUTE]
     if not computes:
         return None
     rows, columns = max(op.stage for op in computes) + 1, max(op.subtile for op in computes) + 1
-    revisited = rows > 1 and max(Counter((op.stage, op.subtile) for op in computes).values()) > 1
-    return (rows, columns) if revisited or any(op.in_grid for op in computes) else None
+    revisited = min(rows, columns) > 1 and max(Counter((op.stage, op.subtile) for op in computes).values()) > 1
+    filled = {op.stage for op in ops if op.role in (OpRole.GLOBAL_LOAD, OpRole.FRAGMENT_LOAD)}
+    unfilled = any(op.stage not in filled for op in computes)
+    return (rows, columns) if revisited or unfilled or any(op.in_grid for op in computes) else None

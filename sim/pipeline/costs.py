@@ -1,9 +1,18 @@
 """The per-tag costs that scheduling uses."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from pipelens.sim.pipeline.ops import MAX_USER_TAG, OpDesc, OpRole, ResourceKind, as_ops, whole_number
+from pipelens.sim.pipeline.ops import (
+    MAX_LATENCY,
+    MAX_OP_BYTES,
+    MAX_USER_TAG,
+    OpDesc,
+    OpRole,
+    ResourceKind,
+    as_ops,
+    whole_number,
+)
 
 
 @dataclass(frozen=True)
@@ -13,10 +22,13 @@ class OpCost:
     resource: ResourceKind
     latency: int
     role: OpRole = OpRole.NONE
+    nbytes: int = field(default=0, kw_only=True)
+    """The bytes that one op moves for a whole block. They size buffers and use up bandwidth; 0 means unknown."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "resource", ResourceKind(self.resource))
-        object.__setattr__(self, "latency", whole_number("a latency", self.latency, 0))
+        object.__setattr__(self, "latency", whole_number("a latency", self.latency, 0, MAX_LATENCY))
+        object.__setattr__(self, "nbytes", whole_number("a cost's nbytes", self.nbytes, 0, MAX_OP_BYTES))
         object.__setattr__(self, "role", OpRole(self.role))
 
 
@@ -40,12 +52,14 @@ class TargetCostModel:
 
 
 def annotate_ops(ops: Iterable[OpDesc], costs: TargetCostModel) -> list[OpDesc]:
-    """Return `ops` with resource, latency and role filled in by tag.
+    """Return `ops` with resource, latency, role and bytes filled in by tag.
 
     An op whose tag has no cost stays as it is, so several models can be applied in turn; scheduling refuses it.
     """
+    if not isinstance(costs, TargetCostModel):
+        raise TypeError(f"annotate_ops takes a TargetCostModel, not {type(costs).__name__}")
     return [
-        replace(op, resource=cost.resource, latency=cost.latency, role=cost.role)
+        replace(op, resource=cost.resource, latency=cost.latency, role=cost.role, nbytes=cost.nbytes or op.nbytes)
         if (cost := costs.get_cost(op.tag))
         else op
         for op in as_ops(ops)

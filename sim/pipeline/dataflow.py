@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -64,7 +64,9 @@ def analyse(ops: Iterable[OpDesc], routes: Mapping[int, Route] | None = None) ->
     """Derive the dataflow of an annotated body. `routes` is as for `effects_of`."""
     body = as_ops(ops)
     require_costs(body)
-    effects = effects_of(body, routes)
+    if routes:
+        body = tuple(replace(op, route=routes[op.tag]) if op.tag in routes else op for op in body)
+    effects = effects_of(body)
     uses: dict[Buffer, list[_Use]] = defaultdict(list)
     for index, effect in enumerate(effects):
         for access in effect.reads:

@@ -9,6 +9,7 @@ from pipelens.sim.pipeline.dataflow import Dataflow
 from pipelens.sim.pipeline.ops import MAX_USER_TAG, DepKind, OpRole, whole_number
 
 MAX_DEPTH = 64
+MAX_LOOP_DISTANCE = 10**6
 
 Depth = int | Mapping[int, int]
 """One depth for every channel, or one for each; a channel that is left out has depth 1."""
@@ -24,24 +25,28 @@ class DepEdge:
     loop_distance: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("producer", "consumer", "loop_distance"):
-            object.__setattr__(self, name, whole_number(f"an edge's {name}", getattr(self, name), 0))
+        for name, most in (("producer", None), ("consumer", None), ("loop_distance", MAX_LOOP_DISTANCE)):
+            object.__setattr__(self, name, whole_number(f"an edge's {name}", getattr(self, name), 0, most))
         object.__setattr__(self, "kind", DepKind(self.kind))
 
 
 def copies_for(flow: Dataflow, depth: Depth) -> dict[Buffer, int]:
     """How many rotating copies each buffer has. Registers that only frags fill keep one: no load would use more."""
     channels = {buffer.channel for buffer in flow.buffers}
-    depths = dict(depth) if isinstance(depth, Mapping) else dict.fromkeys(channels, depth)
+    depths = dict(depth) if isinstance(depth, Mapping) else dict.fromkeys(channels, _checked(depth))
     for channel, value in depths.items():
         if channel not in channels:
             raise ValueError(f"depth names channel {channel!r}, but the body's channels are {sorted(channels)}")
-        depths[channel] = whole_number("depth", value, 1, MAX_DEPTH)
+        depths[channel] = _checked(value)
     loaded = {effect.write.buffer for effect in flow.effects if effect.route and effect.write}
     return {
         buffer: depths.get(buffer.channel, 1) if buffer in loaded or buffer.space is Space.LDS else 1
         for buffer in flow.buffers
     }
+
+
+def _checked(depth: int) -> int:
+    return whole_number("depth", depth, 1, MAX_DEPTH)
 
 
 def derive_edges(flow: Dataflow, copies: Mapping[Buffer, int] | None) -> list[DepEdge]:

@@ -7,6 +7,8 @@ from numbers import Integral
 
 MAX_OPS = 4096
 MAX_USER_TAG = 127
+MAX_LATENCY = 10**6
+MAX_OP_BYTES = 2**32
 
 
 class KOffsetKind(IntEnum):
@@ -57,6 +59,17 @@ class ReservedTag(IntEnum):
     WAIT = 129
 
 
+class Route(Enum):
+    """Where a global load puts its data, and how the program learns that it has landed."""
+
+    REGISTERS = "registers"
+    """Into registers. The hardware stalls the first use."""
+    COPY = "copy"
+    """Asynchronously into LDS. Each warp copies a share, and waits for its own groups of copies."""
+    BULK = "bulk"
+    """Asynchronously into LDS, by one warp for all. Every warp waits for the load's own token."""
+
+
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
     """Return `value` as an int, or raise an error that names it if it is not an integer in the range."""
     if isinstance(value, bool) or not isinstance(value, Integral):
@@ -66,6 +79,16 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
         allowed = f"at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} must be {allowed}, not {number}")
     return number
+
+
+_RANGES = {
+    "channel": (-1, None),
+    "stage": (0, None),
+    "subtile": (0, None),
+    "latency": (0, MAX_LATENCY),
+    "wait_value": (0, None),
+    "nbytes": (0, MAX_OP_BYTES),
+}
 
 
 @dataclass(frozen=True)
@@ -87,13 +110,17 @@ class OpDesc:
     role: OpRole = OpRole.NONE
     wait_value: int = field(default=0, kw_only=True)
     """For a wait: how many asynchronous loads may still be in flight after it."""
+    nbytes: int = field(default=0, kw_only=True)
+    """The bytes that the op moves for a whole block, or 0 if unknown."""
     in_grid: bool = field(default=False, kw_only=True, compare=False, repr=False)
+    route: Route | None = field(default=None, kw_only=True, compare=False, repr=False)
+    """Set on the loads of a GEMV schedule, so that its ops mean the same wherever they are taken."""
 
     def __post_init__(self) -> None:
         whole_number("an op's tag", self.tag, 0, 255)
-        for name, least in (("channel", -1), ("stage", 0), ("subtile", 0), ("latency", 0), ("wait_value", 0)):
-            value = whole_number(f"the {name} of {self.name}", getattr(self, name), least)
-            object.__setattr__(self, name, value)
+        owner = self.name
+        for name, (least, most) in _RANGES.items():
+            object.__setattr__(self, name, whole_number(f"the {name} of {owner}", getattr(self, name), least, most))
         for name, kind in (("k_offset", KOffsetKind), ("resource", ResourceKind), ("role", OpRole)):
             object.__setattr__(self, name, kind(getattr(self, name)))
 

@@ -1,7 +1,7 @@
 """Where each op stands in the steady state: its place in the step, and how far it runs ahead."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from pipelens.sim.pipeline.buffers import Buffer
@@ -16,6 +16,8 @@ class Placement:
 
     order: tuple[int, ...]
     leads: tuple[int, ...]
+    copies: Mapping[Buffer, int] = field(default_factory=dict, hash=False)
+    """The copies that a scheduler's timing counts on. The order alone may be safe with fewer."""
 
     @cached_property
     def positions(self) -> dict[int, int]:
@@ -31,12 +33,18 @@ class Placement:
         return [edge for edge in edges if edge.loop_distance < self.least_distance(edge.producer, edge.consumer)]
 
 
+def as_order(order: Iterable[int] | None, count: int) -> tuple[int, ...]:
+    """Return an order of `count` ops as a tuple, having checked that it is one. None means as written."""
+    indices = range(count) if order is None else [whole_number("an op index in an order", op, 0) for op in order]
+    if sorted(indices) != list(range(count)):
+        raise ValueError(f"an order must list each op index from 0 to {count - 1} once, not {indices}")
+    return tuple(indices)
+
+
 def run_loads_ahead(flow: Dataflow, copies: Mapping[Buffer, int], order: Sequence[int] | None = None) -> Placement:
     """Keep `order` (by default, as written), and move each global load as far ahead as its buffer's copies allow."""
     count = len(flow.ops)
-    order = range(count) if order is None else [whole_number("an op index in an order", op, 0) for op in order]
-    if sorted(order) != list(range(count)):
-        raise ValueError(f"an order must list each op index from 0 to {count - 1} once, not {list(order)}")
+    order = as_order(order, count)
     position = {op: place for place, op in enumerate(order)}
     leads = [copies[effect.write.buffer] - 1 if effect.route and effect.write else 0 for effect in flow.effects]
     edges = [edge for edge in derive_edges(flow, copies) if leads[edge.consumer]]
@@ -48,12 +56,12 @@ def run_loads_ahead(flow: Dataflow, copies: Mapping[Buffer, int], order: Sequenc
             allowed = max(0, leads[edge.producer] + edge.loop_distance - behind)
             if leads[edge.consumer] > allowed:
                 leads[edge.consumer], settled = allowed, False
-    return Placement(tuple(order), tuple(leads))
+    return Placement(order, tuple(leads))
 
 
 def copies_needed(flow: Dataflow, placement: Placement) -> dict[Buffer, int]:
-    """The fewest rotating copies of each buffer with which `placement` overwrites nothing that is still to be read."""
-    copies = dict.fromkeys(flow.buffers, 1)
+    """The fewest rotating copies of each buffer with which `placement` keeps its timing and destroys no live data."""
+    copies = {buffer: placement.copies.get(buffer, 1) for buffer in flow.buffers}
     for hazard in flow.overwrites:
         if hazard.wraps:
             needed = placement.least_distance(hazard.earlier, hazard.writer) + hazard.age

@@ -1,0 +1,66 @@
+"""Runs CP-SAT repeatably, within a time limit."""
+
+import math
+import time
+from numbers import Real
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from ortools.sat.python.cp_model import CpModel, CpSolver
+
+DEFAULT_TIME_LIMIT_S = 10.0
+
+# CP-SAT counts its own work, the same on every run. The allowance is small enough to run out before the clock does on
+# an idle machine, so that even a search that is cut short repeats.
+_WORK_PER_SECOND = 0.1
+
+
+class Outcome(NamedTuple):
+    """How a search ended."""
+
+    solver: "CpSolver"
+    found: bool
+    finished: bool
+    """Whether it proved its solution the best, or proved that there is none."""
+
+
+def new_model() -> "CpModel":
+    """An empty model. OR-Tools takes a while to load, so it is loaded only when a search is really needed."""
+    from ortools.sat.python.cp_model import CpModel
+
+    return CpModel()
+
+
+class Budget:
+    """The search that is left to one call of a scheduler."""
+
+    def __init__(self, time_limit_s: float) -> None:
+        if isinstance(time_limit_s, bool) or not isinstance(time_limit_s, Real):
+            raise TypeError(f"time_limit_s must be a number of seconds, not {time_limit_s!r}")
+        if math.isnan(time_limit_s) or time_limit_s < 0:
+            raise ValueError(f"time_limit_s must be 0 or more seconds, not {time_limit_s}")
+        self._seconds = float(time_limit_s)
+        self._work = self._seconds * _WORK_PER_SECOND
+
+    @property
+    def spent(self) -> bool:
+        """Whether no search is left."""
+        return self._work <= 0 or self._seconds <= 0
+
+    def solve(self, model: "CpModel", share: float = 1.0) -> Outcome:
+        """Search with that share of what is left."""
+        from ortools.sat.python import cp_model
+
+        solver = cp_model.CpSolver()
+        solver.parameters.num_workers = 1
+        solver.parameters.linearization_level = 0
+        solver.parameters.max_deterministic_time = self._work * share
+        solver.parameters.max_time_in_seconds = self._seconds * (1 + share) / 2
+        began = time.monotonic()
+        status = solver.solve(model)
+        self._seconds -= time.monotonic() - began
+        self._work -= solver.deterministic_time
+        if status == cp_model.MODEL_INVALID:
+            raise RuntimeError(f"CP-SAT refused the scheduling model: {model.validate()}")
+        found = status in (cp_model.OPTIMAL, cp_model.FEASIBLE)
+        return Outcome(solver, found, status in (cp_model.OPTIMAL, cp_model.INFEASIBLE))
