@@ -1,0 +1,86 @@
+"""Legends. They lie outside the axes, so they hide no data, and show their labels literally."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.legend import Legend
+from matplotlib.patches import Patch
+from matplotlib.transforms import ScaledTranslation
+
+from pipelens.plots.colors import MUTED, OWN, ROLES, Paint
+from pipelens.plots.text import FONT_PT, LITERAL, fit, width_pt
+
+Entry = tuple[Artist, str]
+ROW_IN = 0.2
+_LABEL_PT = 125
+_SWATCH_PT = 3 * FONT_PT
+_MOST_PER_FAMILY = 11
+
+
+def _add_legend(ax: Axes, entries: Sequence[Entry], **placement: Any) -> Legend:
+    # Labels are set afterwards, because matplotlib may drop an entry whose label starts with an underscore.
+    handles = [handle for handle, _ in entries]
+    legend = ax.legend(handles, ["label"] * len(entries), fontsize=FONT_PT, frameon=False, **placement)
+    for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=label, **LITERAL)
+    return legend
+
+
+def legend_beside(ax: Axes, entries: Sequence[Entry], title: str | None = None) -> None:
+    """One column to the right of the axes."""
+    _add_legend(
+        ax, entries, loc="upper left", bbox_to_anchor=(1, 1), title=title, title_fontsize=FONT_PT, alignment="left"
+    )
+
+
+def legend_below(ax: Axes, entries: Sequence[Entry], columns: int, *, under_axis: bool) -> Legend:
+    """Columns under the axes, and under their tick labels and axis label if `under_axis`."""
+    drop = ScaledTranslation(0, -0.42 if under_axis else -0.06, ax.figure.dpi_scale_trans)
+    spacing = {"handlelength": 1.4, "handletextpad": 0.4, "columnspacing": 1.1, "labelspacing": 0.4, "borderpad": 0}
+    place = {"loc": "upper right", "bbox_to_anchor": (1, 0), "bbox_transform": ax.transAxes + drop}
+    return _add_legend(ax, entries, ncols=columns, **place, **spacing)
+
+
+def paint_table(paints: Iterable[Paint], room_pt: float) -> list[list[Entry]]:
+    """Rows of swatches, each family under its own heading. `paints` come most important first."""
+    families: dict[str, list[Paint]] = {family: [] for family in (*ROLES, OWN)}
+    for paint in dict.fromkeys(paints):
+        families[paint.family].append(paint)
+    swatches = {family: _swatches(family, members) for family, members in families.items() if members}
+    for columns in range(max(map(len, swatches.values())), 0, -1):
+        table = [
+            [_blank("" if start else f"{family}:"), *(entries[start:] + [_blank("")] * columns)[:columns]]
+            for family, entries in swatches.items()
+            for start in range(0, len(entries), columns)
+        ]
+        widths = (max(width_pt(label) for _, label in column) + _SWATCH_PT for column in zip(*table, strict=True))
+        if sum(widths) <= room_pt:
+            break
+    return table
+
+
+def _swatches(family: str, paints: list[Paint]) -> list[Entry]:
+    order = {label: position for position, label in enumerate(ROLES.get(family, ()))}
+    shown = sorted(paints[:_MOST_PER_FAMILY], key=lambda paint: order.get(paint.label, len(order)))
+    entries: list[Entry] = [
+        (Patch(facecolor=color, edgecolor="#AAAAAA", linewidth=0.5, hatch=paint.hatch), fit(paint.label, _LABEL_PT))
+        for paint in shown
+        for color in [paint.color]
+    ]
+    if len(paints) > len(shown):
+        entries.append(_blank(f"and {len(paints) - len(shown):,} more"))
+    return entries
+
+
+def _blank(label: str) -> Entry:
+    return Patch(visible=False), label
+
+
+def add_paint_legend(ax: Axes, table: list[list[Entry]], *, under_axis: bool = True) -> None:
+    """Draw a table from `paint_table` below the axes."""
+    entries = [entry for column in zip(*table, strict=True) for entry in column]
+    legend = legend_below(ax, entries, len(table[0]), under_axis=under_axis)
+    for heading in legend.get_texts()[: len(table)]:
+        heading.set_color(MUTED)
