@@ -1,5 +1,6 @@
 """The artist that draws a lane. It merges and labels spans as it is drawn, so any size, zoom or format is right."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -60,10 +61,18 @@ def merge_narrow(bars: Bars, paints: Indices, columns: int) -> Bars:
 
 
 def _join_stacked(bars: Bars, columns: int) -> Bars:
-    """Keep only the longest of the bars that start in one pixel, as many do when rows share a row of pixels."""
+    """Sort by row and start, keeping the longest of those that start in one pixel, as many do in merged rows."""
     order = np.argsort(-bars.rights, kind="stable")
     cells = bars.rows[order] * (columns + 1) + bars.lefts[order].astype(np.intp)
     return _select(bars, order[np.unique(cells, return_index=True)[1]])
+
+
+def _separate(bars: Bars, paints: Indices) -> Bars:
+    """Open a pixel's gap between neighbours of one paint, which would otherwise read as one span."""
+    colors = paints[bars.spans]
+    touches = np.zeros(len(colors), bool)
+    touches[:-1] = (np.diff(bars.rows) == 0) & (np.diff(colors) == 0) & (bars.lefts[1:] - bars.rights[:-1] < 1)
+    return bars._replace(rights=bars.rights - (touches & (bars.rights - bars.lefts >= _SEPARATED_PX)))
 
 
 def _select(bars: Bars, which: Indices | NDArray[np.bool_]) -> Bars:
@@ -130,11 +139,8 @@ class LaneArtist(Artist):
         artists: list[Artist] = []
         if is_narrow.any():
             artists += self._rectangles(merge_narrow(_select(bars, is_narrow), self._paints, view.columns), view)
-        # A pixel's gap tells neighbours of one colour apart.
-        artists += self._rectangles(
-            wide._replace(rights=wide.rights - (wide.rights - wide.lefts >= _SEPARATED_PX)), view
-        )
-        if view.row_pt >= SMALL_PT * 1.15:
+        artists += self._rectangles(_separate(wide, self._paints), view)
+        if view.row_pt >= SMALL_PT * 1.3:
             artists += self._labels(wide, view)
         ax = cast(Axes, self.axes)
         for artist in artists:
@@ -160,13 +166,11 @@ class LaneArtist(Artist):
         corners = np.stack([lefts, tops, rights, tops, rights, bottoms, lefts, bottoms], axis=1).reshape(-1, 4, 2)
         paints = self._paints[bars.spans]
         colors = np.column_stack([self._inks.colors[paints], bars.opacities])
-        plain = PolyCollection(
-            list(corners) if len(corners) == 0 else corners, facecolors=colors, linewidths=0, snap=True
-        )
+        plain = PolyCollection(cast(Sequence[Floats], corners), facecolors=colors, linewidths=0, snap=True)
         plain.set_rasterized(len(corners) > _MOST_VECTOR_BARS)
         hatched = [
             PolyCollection(
-                corners[paints == paint], facecolors="none", edgecolors="#AAAAAA", linewidths=0.5, hatch=hatch
+                corners[paints == paint], facecolors="none", edgecolors="#C4C4C4", linewidths=0.5, hatch=hatch
             )
             for paint, hatch in self._inks.hatches.items()
             if paint in paints

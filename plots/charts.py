@@ -12,7 +12,7 @@ from matplotlib.axis import Axis
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from pipelens.plots.colors import INK, MEASURED, MUTED, SERIES, SIMULATED
+from pipelens.plots.colors import GRID, INK, MEASURED, MUTED, SERIES, SIMULATED
 from pipelens.plots.figures import prepare_axes
 from pipelens.plots.legends import ROW_IN, Entry, legend_beside
 from pipelens.plots.text import FONT_PT, LITERAL, fit
@@ -21,7 +21,7 @@ _MARKERS = "osD^vPX"  # Seven markers and eight colours give 56 distinct pairs.
 _MOST_MARKED = 56
 _MOST_SHAPES = 200
 _NAME_PT = 190
-_LARGEST_ERROR_PERCENT = 50
+_LARGEST_ERROR_PERCENT = 40
 
 
 def plot_depth(
@@ -90,7 +90,9 @@ def plot_accuracy(cases: Mapping[str, Sequence[tuple[float, float]]], *, ax: Axe
     errors = {family: [100 * (guess / truth - 1) for truth, guess in pairs] for family, pairs in cases.items()}
     every = [error for family in errors.values() for error in family]
     limit = min(max(20, *map(abs, every)), _LARGEST_ERROR_PERCENT)
-    ax = _chart(ax, "measured time (µs)", "predicted against measured time (%)", height_in=_legend_height_in(cases))
+    ax = _chart(
+        ax, "measured time (µs)", "predicted less measured time (% of measured)", height_in=_legend_height_in(cases)
+    )
     entries: list[Entry] = []
     for (family, pairs), color, marker in zip(cases.items(), cycle(SERIES), cycle(_MARKERS)):
         times, heights = np.array([truth for truth, _ in pairs]), np.clip(errors[family], -limit, limit)
@@ -114,7 +116,7 @@ def _error_bands(ax: Axes, errors: list[float], limit: float) -> list[Entry]:
     if abs(worst := max(errors, key=abs)) > limit:
         hollow = Line2D([], [], marker="o", linestyle="", color=INK, fillstyle="none")
         entries.append((hollow, f"off the scale, worst {worst:+,.0f}%"))
-    ticks = [tick for tick in (-50, -30, -15, -5, 0, 5, 15, 30, 50) if abs(tick) <= limit]
+    ticks = [tick for tick in (-30, -15, -5, 0, 5, 15, 30) if abs(tick) <= limit]
     ax.set_yticks(ticks, [f"{tick:+}" if tick else "0" for tick in ticks])
     ax.set_ylim(-1.08 * limit, 1.08 * limit)
     ax.axhline(0, color=MUTED, linewidth=0.8, zorder=1)
@@ -144,6 +146,8 @@ def plot_speedups(
     ax.set_yticks(range(len(shapes)), [_name(shape) for shape in shapes], **LITERAL)
     ax.set_ylim(len(shapes) - 0.5, -0.5)
     ax.grid(axis="y", visible=False)
+    for border in range(1, len(shapes)):
+        ax.axhline(border - 0.5, color=GRID, linewidth=0.6)
     ax.tick_params(axis="y", length=0)
     ax.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{ratio:g}x"))
     legend_beside(ax, entries, "geometric mean")
@@ -154,7 +158,7 @@ def _chart(ax: Axes | None, x_label: str, y_label: str, *, height_in: float, wid
     ax = prepare_axes(ax, height_in, width_in)
     ax.set_xlabel(x_label, fontsize=FONT_PT, **LITERAL)
     ax.set_ylabel(y_label, fontsize=FONT_PT, **LITERAL)
-    ax.grid(color="#E6E6E6", linewidth=0.6)
+    ax.grid(color=GRID, linewidth=0.6)
     return ax
 
 

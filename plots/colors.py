@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pipelens.timeline.model import Span
 
 INK = "#222222"
+GRID = "#E6E6E6"
 MUTED = "#666666"
 OTHER = "#BBBBBB"
 SIMULATED = "#0072B2"
@@ -30,21 +31,22 @@ ROLES = {
     },
     STALL: {
         "DRAM": "#D55E00",
-        "L2": "#F2AE3D",
-        "LDS": "#F7EFA0",
+        "L2": "#F0A030",
+        "LDS": "#F0E442",
         "issue": "#882255",
         "MMA_UNIT": "#E3A6C8",
         "VALU": "#AA66CC",
         "the previous kernel": "#4D2600",
     },
-    OP: {"load": "#117755", "store": "#999933", "frag": "#C4DDB8", "compute": "#222222", "sync": "#9999BB"},
-    SLOT: {"filling": "#117755", "full": "#C4DDB8"},  # A slot fills during a load, and is full until its frags end.
+    OP: {"load": "#117755", "store": "#8F8A1E", "frag": "#A3CF7A", "compute": "#222222", "sync": "#9999BB"},
+    SLOT: {"filling": "#117755", "full": "#A3CF7A"},  # A slot fills during a load, and is full until its frags end.
     CATEGORY: {
         "kernel": "#0072B2",
         "gpu_memcpy": "#882255",
         "cpu_op": "#88CCEE",
         "cuda_runtime": "#E69F00",
         "user_annotation": "#009E73",
+        "Trace": "#DDDDDD",
     },
 }
 MEMORIES = {"DRAM": ROLES[STALL]["DRAM"], "LDS": "#0072B2", "register": INK}

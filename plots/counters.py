@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from pipelens.plots.colors import MEMORIES, OP, ROLES
+from pipelens.plots.colors import GRID, MEMORIES, OP, ROLES
 from pipelens.plots.legends import Entry, legend_below
 from pipelens.plots.text import FONT_PT
 from pipelens.plots.units import BYTE_UNITS, Clock, Floats, Unit, quantity, unit_for
@@ -45,7 +45,7 @@ def _byte_axis(ax: Axes, label: str, counters: Sequence[Counter]) -> Unit:
     ax.set_ylim(0, peak / unit.size * 1.08)
     ax.set_ylabel(f"{label} ({unit.name})", fontsize=FONT_PT)
     ax.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-    ax.grid(axis="y", color="#E6E6E6", linewidth=0.6)
+    ax.grid(axis="y", color=GRID, linewidth=0.6)
     return unit
 
 
@@ -63,7 +63,9 @@ def draw_traffic(ax: Axes, counters: Sequence[Counter], clock: Clock) -> None:
     unit = _byte_axis(ax, "moved so far", counters)
     entries: list[Entry] = []
     for counter in counters:
-        memory, total = counter.name.removesuffix(" traffic"), counter.values[-1]
+        memory = counter.name.removesuffix(" traffic")
+        # A window cut from a longer timeline opens with what had been moved before it.
+        total = counter.values[-1] - (counter.values[0] if counter.times_ns[0] <= clock.origin_ns else 0)
         times, values = _steps(counter, clock)
         dashes, width = _STYLES[memory]
         (line,) = ax.plot(

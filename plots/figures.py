@@ -8,6 +8,7 @@ from typing import cast
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from pipelens.plots.text import FONT_PT
 from pipelens.timeline.files import atomic_write
@@ -32,7 +33,8 @@ class _NotebookAxes(Axes):
 
 
 def _new_figure(width_in: float, height_in: float) -> Figure:
-    return _NotebookFigure(figsize=(width_in, height_in), dpi=DPI, layout="constrained", facecolor="white")
+    layout = ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.07)
+    return _NotebookFigure(figsize=(width_in, height_in), dpi=DPI, layout=layout, facecolor="white")
 
 
 def prepare_axes(ax: Axes | None, height_in: float, width_in: float = WIDTH_IN) -> Axes:

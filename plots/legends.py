@@ -37,9 +37,16 @@ def legend_beside(ax: Axes, entries: Sequence[Entry], title: str | None = None) 
 
 def legend_below(ax: Axes, entries: Sequence[Entry], columns: int, *, under_axis: bool) -> Legend:
     """Columns under the axes, and under their tick labels and axis label if `under_axis`."""
-    drop = ScaledTranslation(0, -0.42 if under_axis else -0.06, ax.figure.dpi_scale_trans)
-    spacing = {"handlelength": 1.4, "handletextpad": 0.4, "columnspacing": 1.1, "labelspacing": 0.4, "borderpad": 0}
-    place = {"loc": "upper right", "bbox_to_anchor": (1, 0), "bbox_transform": ax.transAxes + drop}
+    drop = ScaledTranslation(0, -0.46 if under_axis else -0.1, ax.figure.dpi_scale_trans)
+    spacing = {
+        "handlelength": 1.4,
+        "handletextpad": 0.4,
+        "columnspacing": 1.1,
+        "labelspacing": 0.4,
+        "borderpad": 0,
+        "borderaxespad": 0,
+    }
+    place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": ax.transAxes + drop}
     return _add_legend(ax, entries, ncols=columns, **place, **spacing)
 
 
@@ -65,9 +72,11 @@ def _swatches(family: str, paints: list[Paint]) -> list[Entry]:
     order = {label: position for position, label in enumerate(ROLES.get(family, ()))}
     shown = sorted(paints[:_MOST_PER_FAMILY], key=lambda paint: order.get(paint.label, len(order)))
     entries: list[Entry] = [
-        (Patch(facecolor=color, edgecolor="#AAAAAA", linewidth=0.5, hatch=paint.hatch), fit(paint.label, _LABEL_PT))
+        (
+            Patch(facecolor=paint.color, edgecolor="#AAAAAA", linewidth=0.5, hatch=paint.hatch),
+            fit(paint.label, _LABEL_PT),
+        )
         for paint in shown
-        for color in [paint.color]
     ]
     if len(paints) > len(shown):
         entries.append(_blank(f"and {len(paints) - len(shown):,} more"))

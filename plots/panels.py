@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from pipelens.plots.bars import Inks, LaneArtist
-from pipelens.plots.colors import LAUNCH_GAP, MUTED, Role, choose_paints, role_key
+from pipelens.plots.colors import GRID, INK, LAUNCH_GAP, Role, choose_paints, role_key
 from pipelens.plots.figures import size_pt
 from pipelens.plots.lanes import Lane, Layout
-from pipelens.plots.text import FONT_PT, LITERAL, SMALL_PT, TITLE_PT, fit, width_pt
+from pipelens.plots.text import FONT_PT, LITERAL, TITLE_PT, fit, width_pt
 
 _LANE_LABEL_PT = 170
 _MOST_SHADED_GAPS = 16
@@ -42,7 +42,7 @@ class Painter:
         for lane, top, height in zip(layout.lanes, tops, layout.heights, strict=False):
             ax.add_artist(LaneArtist(lane, self._span_paints[id(lane)], self._inks, top, height))
             _shade_launch_gaps(ax, lane)
-        ax.hlines(tops[1:-1], 0, 1, transform=ax.get_yaxis_transform(), colors="#E6E6E6", linewidths=0.6, zorder=1)
+        ax.hlines(tops[1:-1], 0, 1, transform=ax.get_yaxis_transform(), colors=GRID, linewidths=0.6, zorder=1)
         room_pt = min(_LANE_LABEL_PT, size_pt(ax)[0] * 0.35)
         labels = [fit(lane.label, room_pt, keep_end=True) for lane in layout.lanes]
         middles = [top + height / 2 for top, height in zip(tops, layout.heights, strict=False)]
@@ -74,8 +74,8 @@ def hidden_note(layout: Layout) -> str:
 def set_heading(ax: Axes, label: str, value: str, note: str, room_pt: float) -> None:
     """Head a panel with "label: value" on the left and a note on the right. Only the label is cut to fit."""
     tail = f": {value}" if label and value else value
-    room_pt -= width_pt(tail, TITLE_PT, "bold") + width_pt(note, SMALL_PT) + TITLE_PT
+    room_pt -= width_pt(tail, TITLE_PT, "bold") + width_pt(note) + TITLE_PT
     heading = fit(label, room_pt, TITLE_PT, "bold") + tail if label else tail
     # An explicit y spares matplotlib a costly search for whatever lies above the axes.
     ax.set_title(heading, loc="left", y=1, fontsize=TITLE_PT, fontweight="bold", **LITERAL)
-    ax.set_title(note, loc="right", y=1, fontsize=SMALL_PT, color=MUTED, **LITERAL)
+    ax.set_title(note, loc="right", y=1, fontsize=FONT_PT, color=INK, **LITERAL)

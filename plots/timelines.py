@@ -17,15 +17,15 @@ _MOST_LINES = 64
 _TIGHT_LINE_IN = 0.19
 _ROOMY_LINE_IN = 0.27
 _ROOMY_LINES = 20
-_HEADING_IN = 0.32
-_AXIS_IN = 0.6
+_HEADING_IN = 0.38
+_AXIS_IN = 0.65
 _COUNTER_IN = 1.3
 
 
 def plot_timeline(timeline: Timeline, *, ax: Axes | None = None) -> Axes:
     """Draw a lane for each track, with nested or overlapping spans in sub-rows. Slots are left to `plot_slots`."""
     spans = _required_spans(timeline, "the timeline")
-    clock = _clock(timeline)
+    clock = Clock(timeline.start_ns, _total_ns(timeline))
     return _plot_lanes(timeline, make_lanes(spans, clock), clock, ax)
 
 
@@ -58,9 +58,9 @@ def plot_comparison(
         clock.set_axis(ax, labelled=ax is panels[-1])
         for total_ns in totals_ns:
             is_own = total_ns == totals_ns[index]
-            ax.axvline(total_ns / clock.unit.size, color=INK, linewidth=1, linestyle="-" if is_own else ":", zorder=3)
+            ax.axvline(total_ns / clock.unit.size, color=INK, linewidth=1, linestyle="-" if is_own else ":", zorder=1)
         note = "; ".join(filter(None, [hidden_note(layout), remarks[index]]))
-        _head(ax, timeline, note, room_pt, default_label=place if second is not None else "")
+        _head(ax, timeline, note, room_pt, default_label=place if second is not None else "total")
     add_paint_legend(panels[-1], table)
     if title:
         size = TITLE_PT + 2
@@ -159,7 +159,7 @@ def _clock(timeline: Timeline) -> Clock:
     return Clock(min(times_ns), max(times_ns) - min(times_ns))
 
 
-def _head(ax: Axes, timeline: Timeline, note: str, room_pt: float, default_label: str = "") -> None:
+def _head(ax: Axes, timeline: Timeline, note: str, room_pt: float, default_label: str = "total") -> None:
     label = str(timeline.metadata.get("label") or default_label)
     set_heading(ax, label, quantity(_total_ns(timeline), TIME_UNITS, digits=4), note, room_pt)
 
@@ -208,4 +208,4 @@ def _heights_in(layouts: list[Layout]) -> list[float]:
 def _room_pt(figure: Figure | None, layouts: list[Layout]) -> float:
     """The width that is left for the time axis."""
     width_in = figure.get_figwidth() if isinstance(figure, Figure) else WIDTH_IN
-    return width_in * 72 - max(label_width_pt(layouts), 40) - 15
+    return width_in * 72 - max(label_width_pt(layouts), 40) - 20

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
+from pipelens.plots.colors import GRID
 from pipelens.plots.text import FONT_PT
 
 Floats = NDArray[np.float64]
@@ -57,6 +58,6 @@ class Clock:
 
     def set_axis(self, ax: Axes, *, labelled: bool = True) -> None:
         ax.set_xlim(0, self.end * 1.01)
-        ax.grid(axis="x", color="#E6E6E6", linewidth=0.6)
+        ax.grid(axis="x", color=GRID, linewidth=0.6)
         if labelled:
             ax.set_xlabel(f"time from the start ({self.unit.name})", fontsize=FONT_PT)

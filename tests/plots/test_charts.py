@@ -1,0 +1,71 @@
+import math
+
+import pytest
+from matplotlib.figure import Figure
+
+from pipelens.plots import plot_accuracy, plot_depth, plot_roofline, plot_speedups
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def test_depth_joins_points_in_order_above_the_bound(render):
+    ax = Figure(layout="constrained").add_subplot()
+    assert plot_depth({16: 50, 1: 120}, {1: 129}, bound_us=41.4, ax=ax) is ax
+    simulated, measured, bound = ax.lines
+    assert simulated.get_xydata().tolist() == [[1, 120], [16, 50]]
+    assert measured.get_xydata().tolist() == [[1, 129]]
+    assert bound.get_ydata()[0] == 41.4
+    render(ax).assert_legible()
+
+
+def test_roofline_bends_at_the_ridge_and_rates_each_point(render):
+    ax = plot_roofline({"_$a$": (1, 1.5), "dense": (400, 150)}, bandwidth_gb_s=3000, peak_tflop_s=600)
+    assert ax.lines[0].get_xydata()[1].tolist() == [200, 600]
+    picture = render(ax)
+    picture.assert_legible()
+    assert {"_$a$: 50% of roof", "dense: 25% of roof"} <= set(picture.words)
+
+
+def test_accuracy_tells_5_from_15_percent_and_owns_up_to_outliers(render):
+    ax = plot_accuracy({"ring": [(2, 2.1), (1000, 850)], "$direct$": [(10, 10), (10, 30)]})
+    picture = render(ax)
+    picture.assert_legible()
+    five, fifteen = ax.transData.transform([(2, 5), (2, 15)])[:, 1]
+    assert fifteen - five > 50
+    assert ax.lines[0].get_ydata() == pytest.approx([5, -15])
+    assert {
+        "mean error: 55.0% (4 cases)",
+        "ring: 10.0% (2)",
+        "$direct$: 100.0% (2)",
+        "within 5%: 50% of cases",
+        "within 15%: 75% of cases",
+        "off the scale, worst +200%",
+    } <= set(picture.words)
+
+
+def test_speedups_grow_from_the_baseline_with_geometric_means(render):
+    shapes = [f"${n} x 4096$" for n in range(10)]
+    ax = plot_speedups(shapes, {f"_kernel {index}": [0.5, 8] * 5 for index in range(7)}, baseline="$b$")
+    picture = render(ax)
+    picture.assert_legible()
+    assert "_kernel 6: 2.00x" in picture.words
+    assert [(bar.get_x(), bar.get_x() + bar.get_width()) for bar in ax.patches[:2]] == [(1, 0.5), (1, 8)]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: plot_depth({}), "simulated_us is empty"),
+        (lambda: plot_depth({1: 2}, {1: math.nan}), "nan in measured_us"),
+        (lambda: plot_depth({0: 2}), "0 in the depths"),
+        (lambda: plot_roofline({"a": (1, 1)}, bandwidth_gb_s=0, peak_tflop_s=1), "0 in bandwidth_gb_s"),
+        (lambda: plot_roofline({"a": (1, 1, 1)}, bandwidth_gb_s=1, peak_tflop_s=1), "give a pair"),
+        (lambda: plot_accuracy({"ring": []}), "family 'ring' is empty"),
+        (lambda: plot_accuracy({"ring": [(0, 1)]}), "0 in family 'ring'"),
+        (lambda: plot_speedups(["a"], {"ours": [1, 2]}), "2 speeds for 1 shapes"),
+        (lambda: plot_speedups(["a"], {str(index): [1] for index in range(9)}), "9 entries"),
+    ],
+)
+def test_bad_numbers_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

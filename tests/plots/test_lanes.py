@@ -1,0 +1,36 @@
+from itertools import combinations
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipelens.plots.bars import Bars, merge_narrow
+from pipelens.plots.lanes import fit_lanes, make_lanes, pack_rows
+from pipelens.plots.units import Clock
+from pipelens.timeline.model import Span
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 12)), min_size=1, max_size=20))
+def test_rows_never_overlap_and_are_as_few_as_can_be(spans):
+    times = [set(range(start, start + length)) for start, length in spans]
+    rows = pack_rows(np.array([min(held) for held in times], float), np.array([max(held) + 1 for held in times], float))
+    assert not any(rows[a] == rows[b] and times[a] & times[b] for a, b in combinations(range(len(spans)), 2))
+    assert rows.max() + 1 == max(sum(time in held for held in times) for time in range(42))
+
+
+def test_a_child_that_starts_with_its_parent_lies_below_it():
+    assert pack_rows(np.array([0.0, 0, 2]), np.array([2.0, 9, 9])).tolist() == [1, 0, 1]
+
+
+def test_narrow_bars_merge_into_runs_of_their_longest_paint():
+    lefts, widths = np.array([0, 0.2, 1, 3.5, 0]), np.array([0.2, 0.8, 0.9, 0.0, 0.1])
+    paints = np.array([7, 8, 8, 7, 7])
+    merged = merge_narrow(Bars(lefts, lefts + widths, np.array([0, 0, 0, 0, 1]), np.arange(5), np.ones(5)), paints, 4)
+    found = zip(merged.rows, merged.lefts, merged.rights, paints[merged.spans], merged.opacities, strict=True)
+    assert list(found) == [(0, 0, 2, 8, 1.0), (0, 3, 4, 7, 0.5), (1, 0, 1, 7, 0.5)]
+
+
+def test_deep_lanes_are_flattened_before_any_is_left_out():
+    spans = [Span("call", "cpu_op", "deep", level, 100 - 2 * level) for level in range(20)]
+    layout = fit_lanes(make_lanes([*spans, Span("k", "kernel", "flat", 0, 1)], Clock(0, 100)), 8)
+    assert (layout.heights, layout.hidden) == ([7, 1], 0)
