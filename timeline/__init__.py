@@ -2,8 +2,18 @@
 
 from pipelens.timeline.diff import TimelineDiff, compare_timelines
 from pipelens.timeline.model import Counter, Span, Timeline
-from pipelens.timeline.ranges import Range, StreamClock
-from pipelens.timeline.recording import Profile, defer, disable, enable, is_enabled, now_ns, profile, wants_kernel_spans
+from pipelens.timeline.ranges import Range
+from pipelens.timeline.recording import (
+    Profile,
+    StreamClock,
+    defer,
+    disable,
+    enable,
+    is_enabled,
+    now_ns,
+    profile,
+    wants_kernel_spans,
+)
 
 __all__ = [
     "Counter",

@@ -6,7 +6,9 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Self
+from typing import Protocol, Self
+
+import msgspec
 
 from pipelens.timeline.model import Span, Timeline
 from pipelens.timeline.trace_names import numbered
@@ -34,9 +36,22 @@ def _follow_wall_clock() -> None:
         _epoch_offset_ns += wall - after
 
 
-@dataclass(slots=True)
-class HostSpan:
-    """One entry into a Range. Its end is None while it is open."""
+class StreamClock(Protocol):
+    """A GPU stream that can tell when its work reaches a point. A `DeviceContext` is one."""
+
+    @property
+    def track(self) -> str:
+        """The name of the stream's track in a timeline."""
+
+    def mark(self) -> Callable[[], int] | None:
+        """Mark this point in the stream, and return a function that later gives its time on the `now_ns` clock.
+
+        None means that the point cannot be timed, as during the capture of a graph.
+        """
+
+
+class HostSpan(msgspec.Struct, gc=False):
+    """One entry into a Range. Its times are those of `perf_counter_ns`, and its end is None while it is open."""
 
     name: str
     category: str
@@ -73,7 +88,7 @@ class Profile:
     def __init__(self, *, kernel_spans: bool = False) -> None:
         self.kernel_spans = kernel_spans
         self.records: list[HostSpan | Deferred] = []
-        self._started = False
+        self._offset_ns: int | None = None
         self._stop_ns: int | None = None
         self._timeline: Timeline | None = None
 
@@ -93,27 +108,27 @@ class Profile:
     @property
     def timeline(self) -> Timeline:
         """What was recorded. A Range that is still open is cut off and marked as unfinished, until it closes."""
-        if self._stop_ns is None:
+        if self._offset_ns is None or self._stop_ns is None:
             raise RuntimeError("the profile has not ended; read its timeline after the `with profile()` block")
         if self._timeline is not None:
             return self._timeline
         complete = all(record.end_ns is not None for record in self.records[:] if isinstance(record, HostSpan))
-        timeline = _build_timeline(self.records[:], self._stop_ns)
+        timeline = _build_timeline(self.records[:], self._offset_ns, self._stop_ns)
         if complete:
             self._timeline = timeline
         return timeline
 
     def _start(self) -> None:
-        if self._started:
+        if self._offset_ns is not None:
             raise RuntimeError("a profile records once; call profile() again for another")
         if not active and not _paused:
             _follow_wall_clock()
-        self._started = True
+        self._offset_ns = _epoch_offset_ns
         active.append(self)
 
     def _stop(self) -> None:
         (active if self in active else _paused).remove(self)
-        self._stop_ns = now_ns()
+        self._stop_ns = time.perf_counter_ns()
 
     def _collect(self, *, strict: bool) -> None:
         """Work out the deferred spans now, while their GPU context is alive."""
@@ -131,23 +146,24 @@ def _resolve(records: list[HostSpan | Deferred]) -> list[Exception]:
     return [record.error for record in deferred if record.error is not None]
 
 
-def _build_timeline(records: list[HostSpan | Deferred], stop_ns: int) -> Timeline:
+def _build_timeline(records: list[HostSpan | Deferred], offset_ns: int, stop_ns: int) -> Timeline:
     errors = _resolve(records)
     hosts = [record for record in records if isinstance(record, HostSpan)]
     tracks = numbered({host.thread: f"host {host.thread.name}" for host in hosts})
-    spans = [_finish(host, tracks[host.thread], stop_ns) for host in hosts]
+    spans = [_finish(host, tracks[host.thread], offset_ns, stop_ns) for host in hosts]
     spans += [span for record in records if isinstance(record, Deferred) for span in record.spans]
     spans.sort(key=lambda span: (span.start_ns, -span.duration_ns))
     return Timeline(spans, metadata={"errors": list(dict.fromkeys(map(str, errors)))} if errors else None)
 
 
-def _finish(host: HostSpan, track: str, stop_ns: int) -> Span:
+def _finish(host: HostSpan, track: str, offset_ns: int, stop_ns: int) -> Span:
     args: dict[str, object] = {} if host.untimed_track is None else {"not timed on": host.untimed_track}
     end_ns = host.end_ns
     if end_ns is None:
         end_ns = stop_ns
         args["unfinished"] = True
-    return Span(host.name, host.category, track, host.start_ns, max(end_ns - host.start_ns, 0), host.color, args)
+    duration_ns = max(end_ns - host.start_ns, 0)
+    return Span(host.name, host.category, track, host.start_ns + offset_ns, duration_ns, int(host.color), args)
 
 
 def profile(*, kernel_spans: bool = False) -> Profile:

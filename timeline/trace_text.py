@@ -30,7 +30,7 @@ def split_trace(path: str | os.PathLike[str]) -> tuple[list[msgspec.Raw], dict[s
         return _split_array(text), {}
     entries = _split(text, dict[str, msgspec.Raw])
     events = entries.pop(EVENTS_KEY, None)
-    if events is None or memoryview(events)[:1] != b"[":
+    if events is None or memoryview(events)[0] != ord("["):
         raise ValueError(f'not a Chrome trace, as it has no array named "{EVENTS_KEY}"; {_NOT_A_TRACE}')
     return msgspec.json.decode(events, type=list[msgspec.Raw]), entries
 
@@ -88,7 +88,7 @@ def _split(text: bytes, shape: type[_T]) -> _T:
     except msgspec.DecodeError as error:
         found = re.search(r"\(byte (\d+)\)", str(error))
         offset = int(found[1]) if found else len(text)
-        if offset >= len(text) - 1 and "trailing" not in str(error):
+        if offset >= len(text) - len("false]") and "trailing" not in str(error):
             raise ValueError(_CUT_SHORT) from None
         line = text.count(b"\n", 0, offset) + 1
         near = text[max(offset - 30, 0) : offset + 10].decode(errors="replace")
