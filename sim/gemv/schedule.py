@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from enum import IntEnum
-from typing import Protocol, runtime_checkable
 
 from pipelens.sim.gemv.ops import B, GemvOp, gemv_dataflow
-from pipelens.sim.pipeline.dependencies import Depth, copies_for
-from pipelens.sim.pipeline.lowering import lower
+from pipelens.sim.pipeline.dependencies import Depth
+from pipelens.sim.pipeline.lowering import Scheduled, arrange, lower
 from pipelens.sim.pipeline.ops import OpDesc, whole_number
-from pipelens.sim.pipeline.placement import Placement, copies_needed, run_loads_ahead
 from pipelens.sim.pipeline.program import GridRelease, GridWait, Program, Run, Step
 
 WARP = 32
@@ -59,15 +57,6 @@ class Tiling:
         return " ".join(f"{name}={getattr(self, name)}" for name in names)
 
 
-@runtime_checkable
-class Scheduled(Protocol):
-    """The result of a scheduler."""
-
-    @property
-    def placement(self) -> Placement:
-        """Its order, and how far each op runs ahead."""
-
-
 class Schedule:
     """A GEMV kernel's description: what the simulator, the interpreter and the CUDA generator start from.
 
@@ -90,18 +79,10 @@ class Schedule:
         if not isinstance(tiling, Tiling):
             raise TypeError(f"a schedule needs a Tiling(rows, threads, tile_k), not {tiling!r}")
         self._flow = gemv_dataflow(ops)
-        self._tiling, self._order, self._derive_sync, self._name = tiling, order, derive_sync, str(name)
+        self._tiling, self._derive_sync, self._name = tiling, derive_sync, str(name)
         self._depth = dict(depth) if isinstance(depth, Mapping) else depth
-        self._copies = copies_for(self._flow, depth)
-        if isinstance(order, Scheduled) and any(order.placement.leads):
-            self._placement = order.placement
-            if len(self._placement.order) != len(self.ops):
-                raise ValueError(f"the order was made for a body of {len(order.placement.order)} ops, not this one")
-            needed = copies_needed(self._flow, self._placement)
-            self._copies = {buffer: max(count, needed[buffer]) for buffer, count in self._copies.items()}
-        else:
-            indices = order.placement.order if isinstance(order, Scheduled) else order
-            self._placement = run_loads_ahead(self._flow, self._copies, indices)
+        self._placement, self._copies = arrange(self._flow, depth, order)
+        self._order = order if isinstance(order, Scheduled) else self._placement.order
         self._programs: dict[tuple[PDLLevel, bool], Program] = {}
         self.program()
 

@@ -1,14 +1,50 @@
 """Turns a placed body into a Program: slots, a prologue and an epilogue, waits and barriers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Protocol, runtime_checkable
 
 from pipelens.sim.pipeline.buffers import Buffer, Route
-from pipelens.sim.pipeline.dataflow import Dataflow
-from pipelens.sim.pipeline.dependencies import derive_edges
-from pipelens.sim.pipeline.ops import MAX_USER_TAG, OpRole, ReservedTag
-from pipelens.sim.pipeline.placement import Placement
-from pipelens.sim.pipeline.program import Await, Barrier, Commit, Instruction, Program, Ref, Run, Step, Wait
-from pipelens.sim.pipeline.sync import Placed, add_sync
+from pipelens.sim.pipeline.dataflow import Dataflow, analyse
+from pipelens.sim.pipeline.dependencies import Depth, copies_for, derive_edges
+from pipelens.sim.pipeline.ops import MAX_USER_TAG, OpDesc, OpRole, ReservedTag
+from pipelens.sim.pipeline.placement import Placement, copies_needed, run_loads_ahead
+from pipelens.sim.pipeline.program import Barrier, Commit, Instruction, Program, Ref, Run, Wait
+from pipelens.sim.pipeline.sync import add_sync
+
+
+@runtime_checkable
+class Scheduled(Protocol):
+    """The result of a scheduler."""
+
+    @property
+    def placement(self) -> Placement:
+        """Its order, and how far each op runs ahead."""
+
+
+def lower_body(
+    ops: Iterable[OpDesc], depth: Depth = 1, *, order: Sequence[int] | Scheduled | None = None, derive_sync: bool = True
+) -> Program:
+    """The program of any annotated body. The other arguments mean what they do for a `Schedule`."""
+    flow = analyse(ops)
+    return lower(flow, *arrange(flow, depth, order), derive_sync=derive_sync)
+
+
+def arrange(
+    flow: Dataflow, depth: Depth, order: Sequence[int] | Scheduled | None
+) -> tuple[Placement, dict[Buffer, int]]:
+    """Place the ops and count the copies. A modulo schedule brings its own leads, and the depth that they need."""
+    copies = copies_for(flow, depth)
+    if not isinstance(order, Scheduled):
+        return run_loads_ahead(flow, copies, order), copies
+    placement = order.placement
+    if len(placement.order) != len(flow.ops):
+        raise ValueError(
+            f"the order was made for a body of {len(placement.order)} ops, and this one has {len(flow.ops)}: "
+            "schedule the same body"
+        )
+    if not any(placement.leads):
+        return run_loads_ahead(flow, copies, placement.order), copies
+    return placement, {buffer: max(count, copies[buffer]) for buffer, count in copies_needed(flow, placement).items()}
 
 
 def lower(
@@ -25,17 +61,22 @@ def lower(
     if derive_sync:
         _require_legal(flow, placement, copies)
     written = list(_steady_step(flow, placement, peel))
-    placed = add_sync(flow, copies, written)
-    if not derive_sync:
-        placed = [item for item in placed if not item.purposes or isinstance(item.instruction, Await)]
+    placed = add_sync(flow, copies, written, only_awaits=not derive_sync)
 
     span = flow.tiles_per_iteration
-    reach = max(item.tile for item in written if isinstance(item, Run))
-    nearest = min(item.tile for item in written if isinstance(item, Run))
-    prologue = [_partial(placed, step, lambda run, s: s * span + run.tile >= 0) for step in range(-(reach // span), 0)]
-    drain = range(-((nearest - reach) // span))
-    epilogue = [_partial(placed, step, lambda run, s: s * span + run.tile < reach) for step in drain]
-    return Program(flow, dict(copies), tuple(prologue), tuple(item.instruction for item in placed), tuple(epilogue))
+    tiles = [item.tile for item in written if isinstance(item, Run)]
+    reach, nearest = max(tiles), min(tiles)
+    # Commits stay even where their load goes, so that a wait's count means the same in every step.
+    prologue = tuple(
+        tuple(item for item, need in placed if need is None or step * span + need.low >= 0)
+        for step in range(-(reach // span), 0)
+    )
+    # The steady state has stopped, so the tile that the next step would reach does not exist.
+    epilogue = tuple(
+        tuple(item for item, need in placed if need is None or step * span + need.high < reach)
+        for step in range(-((nearest - reach) // span))
+    )
+    return Program(flow, dict(copies), prologue, tuple(item for item, _ in placed), epilogue)
 
 
 def _require_legal(flow: Dataflow, placement: Placement, copies: Mapping[Buffer, int]) -> None:
@@ -67,20 +108,3 @@ def _steady_step(flow: Dataflow, placement: Placement, peel: int) -> Iterator[In
             yield Wait(description.wait_value)
         elif description.tag == ReservedTag.BARRIER or description.role is OpRole.SYNC:
             yield Barrier()
-
-
-def _partial(placed: Sequence[Placed], step: int, may_run: Callable[[Run, int], bool]) -> Step:
-    """The part of the steady step that can matter in a step of the prologue or the epilogue.
-
-    Commits stay even where their load goes, so that a wait's count means the same in every step.
-    """
-
-    def matters(item: Placed) -> bool:
-        if isinstance(item.instruction, Run):
-            return may_run(item.instruction, step)
-        return not item.purposes or any(
-            may_run(purpose.earlier, step + purpose.earlier_step) and may_run(purpose.later, step + purpose.later_step)
-            for purpose in item.purposes
-        )
-
-    return tuple(item.instruction for item in placed if matters(item))

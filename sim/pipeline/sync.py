@@ -1,13 +1,14 @@
 """Derives the waits and barriers of a steady step.
 
 The steady state is treated as an endless sequence: position p + n * len(step) is instruction p, n steps later. A
-hazard on LDS is a stretch of that sequence that must hold a wait, a barrier, or a wait and then a barrier. Each is
-put as late as it can be, and dropped again if the others cover its hazards.
+hazard on LDS is a stretch of that sequence that must hold a wait, a barrier, or a wait and then a barrier. Each wait
+stands as late and leaves as much in flight as it can; the barriers are the fewest that those waits allow.
 """
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from pipelens.sim.pipeline.buffers import Buffer, Route, Space
@@ -15,20 +16,18 @@ from pipelens.sim.pipeline.dataflow import Dataflow
 from pipelens.sim.pipeline.program import Await, Barrier, Commit, Instruction, Run, Wait
 
 
-class Purpose(NamedTuple):
-    """A sync is needed in step s if `earlier` runs in step `s + earlier_step` and `later` in `s + later_step`."""
+class Need(NamedTuple):
+    """An instruction matters only in a step whose tile `low` is not before the loop, nor its tile `high` after it."""
 
-    earlier: Run
-    earlier_step: int
-    later: Run
-    later_step: int
+    low: int
+    high: int
 
 
 class Placed(NamedTuple):
-    """An instruction of the steady step. A derived one has the purposes that it serves."""
+    """An instruction of the steady step. One with no `need` belongs in every step."""
 
     instruction: Instruction
-    purposes: tuple[Purpose, ...] = ()
+    need: Need | None
 
 
 class _Hazard(NamedTuple):
@@ -37,16 +36,76 @@ class _Hazard(NamedTuple):
     """Positions of the two ops; `end` lies in step 0."""
     route: Route | None
     """How the earlier op's write completes, if it is an asynchronous load."""
+    need: Need
 
 
-def add_sync(flow: Dataflow, copies: Mapping[Buffer, int], step: Sequence[Instruction]) -> list[Placed]:
+def add_sync(
+    flow: Dataflow, copies: Mapping[Buffer, int], step: Sequence[Instruction], *, only_awaits: bool = False
+) -> list[Placed]:
     """Return `step` with the waits and barriers that it lacks."""
     planner = _Planner(step, flow.tiles_per_iteration)
-    hazards = sorted(set(planner.hazards(flow, copies)), key=lambda hazard: (hazard.end, -hazard.start))
+    hazards = list(_hazards(flow, copies, step))
     planner.place_awaits([hazard for hazard in hazards if hazard.route is Route.BULK])
-    landed = planner.place_waits([hazard for hazard in hazards if hazard.route is Route.COPY])
-    planner.place_barriers(landed | {hazard: hazard.start + 1 for hazard in hazards if hazard.route is None})
-    return planner.result()
+    if not only_awaits:
+        landed = planner.place_waits([hazard for hazard in hazards if hazard.route is Route.COPY])
+        planner.place_barriers(landed | {hazard: hazard.start + 1 for hazard in hazards if hazard.route is None})
+    return list(planner.result())
+
+
+def _hazards(flow: Dataflow, copies: Mapping[Buffer, int], step: Sequence[Instruction]) -> Iterator[_Hazard]:
+    runs = {item.op: (place, item) for place, item in enumerate(step) if isinstance(item, Run)}
+
+    def between(earlier: int, later: int, distance: int, lag: int = 0) -> _Hazard:
+        (start, first), (end, second) = runs[earlier], runs[later]
+        steps = distance + first.lead - second.lead
+        tile = first.tile - steps * flow.tiles_per_iteration
+        need = Need(tile, max(tile, second.tile - lag))
+        return _Hazard(start - steps * len(step), end, flow.effects[earlier].route, need)
+
+    for reader, sources in enumerate(flow.sources):
+        yield from (between(s.producer, reader, s.distance) for s in sources if s.access.buffer.space is Space.LDS)
+    lowest = _lowest_tiles(flow, copies)
+    for hazard in flow.overwrites:
+        if hazard.buffer.space is Space.LDS:
+            lag = flow.tiles[hazard.writer] - lowest[hazard.writer]
+            yield between(hazard.earlier, hazard.writer, hazard.distance(copies[hazard.buffer]), lag)
+
+
+def _lowest_tiles(flow: Dataflow, copies: Mapping[Buffer, int]) -> list[int]:
+    """For each op, the lowest tile that it or a later writer of its slot carries.
+
+    At the end of the loop a writer may be skipped while such a later one runs, which then needs its synchronisation.
+    """
+    lowest, settled = list(flow.tiles), False
+    rewrites = [hazard for hazard in reversed(flow.overwrites) if not hazard.after_read]
+    while not settled:
+        settled = True
+        for hazard in rewrites:
+            tile = lowest[hazard.writer] + hazard.distance(copies[hazard.buffer]) * flow.tiles_per_iteration
+            if tile < lowest[hazard.earlier]:
+                lowest[hazard.earlier], settled = tile, False
+    return lowest
+
+
+class _Earliest:
+    """Of (key, position) pairs that recur every `period` keys and `size` positions, finds the first from a key on."""
+
+    def __init__(self, pairs: Iterable[tuple[int, int]], period: int, size: int) -> None:
+        self.period, self.size = period, size
+        folded = [(key % period, position - key // period * size) for key, position in pairs]
+        next_step = min(position for _, position in folded) + size
+        best = [next_step] * period
+        for key, position in folded:
+            best[key] = min(best[key], position)
+        self.positions = list(accumulate(reversed(best), min))[::-1]
+
+    def __call__(self, key: int) -> int:
+        steps, offset = divmod(key, self.period)
+        return self.positions[offset] + steps * self.size
+
+    def decisive(self) -> list[tuple[int, int]]:
+        """The pairs of one period that no greater key's position precedes or equals."""
+        return [(key, self(key)) for key in range(self.period) if self(key) < self(key + 1)]
 
 
 class _Planner:
@@ -56,87 +115,84 @@ class _Planner:
         self.step, self.size, self.tiles_per_step = step, len(step), tiles_per_step
         self.commits = [place for place, item in enumerate(step) if isinstance(item, Commit)]
         self.written_barriers = [place for place, item in enumerate(step) if isinstance(item, Barrier)]
-        self.gaps: dict[int, dict[Instruction, list[Purpose]]] = defaultdict(lambda: defaultdict(list))
-
-    def hazards(self, flow: Dataflow, copies: Mapping[Buffer, int]) -> Iterator[_Hazard]:
-        runs = {item.op: (place, item) for place, item in enumerate(self.step) if isinstance(item, Run)}
-
-        def between(earlier: int, later: int, distance: int) -> _Hazard:
-            (start, first), (end, second) = runs[earlier], runs[later]
-            return _Hazard(start - (distance + first.lead - second.lead) * self.size, end, flow.effects[earlier].route)
-
-        for reader, sources in enumerate(flow.sources):
-            yield from (between(s.producer, reader, s.distance) for s in sources if s.access.buffer.space is Space.LDS)
-        # A write that nothing reads must land before the next one; any other has landed before it was read.
-        read = {source.producer for sources in flow.sources for source in sources}
-        for hazard in flow.overwrites:
-            if hazard.buffer.space is Space.LDS and (hazard.after_read or hazard.earlier not in read):
-                yield between(hazard.earlier, hazard.writer, hazard.distance(copies[hazard.buffer]))
+        self.gaps: dict[int, dict[Instruction, Need]] = defaultdict(dict)
 
     def place_awaits(self, hazards: list[_Hazard]) -> None:
         first_use: dict[int, _Hazard] = {}
         for hazard in sorted(hazards, key=lambda hazard: hazard.end - hazard.start):
-            first = first_use.setdefault(hazard.start % self.size, hazard)
-            load, steps = self.run_at(first.start), first.start // self.size
-            gap = hazard.start - first.start + first.end
-            self.serve(gap, Await(load.op, load.lead + steps, load.tile + steps * self.tiles_per_step), hazard)
+            steps, place = divmod(hazard.start, self.size)
+            if first_use.setdefault(place, hazard) is hazard:
+                load = self.step[place]
+                assert isinstance(load, Run)
+                # The wait goes with the load, not with its first user, which may be skipped while others run.
+                tile = load.tile + steps * self.tiles_per_step
+                self.gaps[hazard.end][Await(load.op, load.lead + steps, tile)] = Need(tile, tile)
 
     def place_waits(self, hazards: list[_Hazard]) -> dict[_Hazard, int]:
-        """Cover each copy with a wait, and return the first gap in which its data has landed."""
-        waits = {place: item.pending for place, item in enumerate(self.step) if isinstance(item, Wait)}
-        written = set(waits)
-        for hazard in hazards:
-            if self.covering_wait(hazard, waits) is None:
-                # A barrier that the user wrote is reused, by waiting just before it.
-                gap = self.latest(self.written_barriers, hazard.start + 2, hazard.end)
-                gap = hazard.end if gap is None else gap
-                pending = self.commits_before(gap) - self.commits_before(hazard.start) - 1
-                waits[gap % self.size] = min(pending, waits.get(gap % self.size, pending))
-        for gap in sorted(set(waits) - written):
-            others = {place: pending for place, pending in waits.items() if place != gap}
-            suspects = (
-                hazard for hazard in hazards if (gap - hazard.start - 1) % self.size < hazard.end - hazard.start
-            )
-            if all(self.covering_wait(hazard, others) is not None for hazard in suspects):
-                waits = others
-        landed = {}
-        for hazard in hazards:
-            covered_at = self.covering_wait(hazard, waits)
-            assert covered_at is not None
-            wait = Wait(waits[covered_at % self.size])
-            as_written = self.step[covered_at % self.size] == wait
-            if not as_written:
-                self.serve(covered_at, wait, hazard)
-            landed[hazard] = covered_at + as_written
+        """Cover each copy with a wait, and return the first gap in which its data has landed.
+
+        A wait is a pair: the last group that it lands, and its gap. Groups land in order, so it covers earlier ones.
+        """
+        if not hazards:
+            return {}
+        written = [
+            (self.commits_before(place) - item.pending - 1, place + 1)
+            for place, item in enumerate(self.step)
+            if isinstance(item, Wait)
+        ]
+        wanted = [(self.commits_before(hazard.start), hazard.end) for hazard in hazards]
+        if written:
+            landing = self.by_group(written)
+            wanted = [(group, gap) for group, gap in wanted if landing(group) > gap]
+        derived = self.fewest_waits(
+            (group, self.reusing_barrier(group, gap)) for group, gap in self.fewest_waits(wanted)
+        )
+        waits = {gap % self.size: Wait(self.commits_before(gap) - group - 1) for group, gap in derived}
+        landing = self.by_group(written + derived)
+        landed = {hazard: landing(self.commits_before(hazard.start)) for hazard in hazards}
+        for hazard, gap in landed.items():
+            if wait := waits.get(gap % self.size):
+                self.serve(gap, wait, hazard)
         return landed
 
-    def covering_wait(self, hazard: _Hazard, waits: Mapping[int, int]) -> int | None:
-        """The first position, not after the hazard's end, of a wait that leaves its copy no longer pending."""
-        group = self.commits_before(hazard.start)
-        found = None
-        for place, pending in waits.items():
-            steps = -((self.commits_before(place) - group - pending - 1) // len(self.commits))
-            position = place + steps * self.size
-            if position <= hazard.end and (found is None or position < found):
-                found = position
-        return found
+    def by_group(self, waits: Iterable[tuple[int, int]]) -> _Earliest:
+        return _Earliest(waits, len(self.commits), self.size)
+
+    def fewest_waits(self, waits: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+        return self.by_group(listed).decisive() if (listed := list(waits)) else []
+
+    def reusing_barrier(self, group: int, gap: int) -> int:
+        """A barrier that the user wrote after the group's commit is put to use, by waiting just before it."""
+        steps, index = divmod(group, len(self.commits))
+        barrier = self.latest(self.written_barriers, steps * self.size + self.commits[index], gap - 1)
+        return gap if barrier is None else barrier
 
     def place_barriers(self, earliest: Mapping[_Hazard, int]) -> None:
         """Put a barrier in each hazard's stretch, which runs from the gap in `earliest` to the one before its end."""
-        open_hazards = [h for h in earliest if self.latest(self.written_barriers, earliest[h], h.end - 1) is None]
-        open_hazards.sort(key=lambda hazard: (hazard.end, -earliest[hazard]))
-        barriers: list[int] = []
-        for hazard in open_hazards:
-            if self.latest(barriers, earliest[hazard], hazard.end) is None:
-                barriers.append(hazard.end)
-        for gap in list(barriers):
-            others = [other for other in barriers if other != gap]
-            if all(self.latest(others, earliest[hazard], hazard.end) is not None for hazard in open_hazards):
-                barriers = others
-        for hazard in open_hazards:
-            position = self.latest(barriers, earliest[hazard], hazard.end)
+        stretches = {
+            hazard: (start, hazard.end)
+            for hazard, start in earliest.items()
+            if self.latest(self.written_barriers, start, hazard.end - 1) is None
+        }
+        barriers = self.fewest_barriers(list(stretches.values())) if stretches else []
+        for hazard, (start, end) in stretches.items():
+            position = self.latest(barriers, start, end)
             assert position is not None
             self.serve(position, Barrier(), hazard)
+
+    def fewest_barriers(self, stretches: list[tuple[int, int]]) -> list[int]:
+        """One must lie in the shortest stretch. Given that one, each of the rest is best put as late as it can be."""
+        first_end = _Earliest(stretches, self.size, self.size)
+
+        def starting_at(gap: int) -> list[int]:
+            gaps = [gap]
+            while (following := first_end(gaps[-1] + 1)) < gap + self.size:
+                gaps.append(following)
+            return gaps
+
+        start, end = min(stretches, key=lambda stretch: stretch[1] - stretch[0])
+        best = min(map(starting_at, range(end, max(start - 1, end - self.size), -1)), key=len)
+        return sorted(gap % self.size for gap in best)
 
     def latest(self, places: Sequence[int], start: int, end: int) -> int | None:
         """The last position from `start` to `end` at which one of the sorted `places` of the step recurs."""
@@ -151,19 +207,13 @@ class _Planner:
         steps, offset = divmod(position, self.size)
         return steps * len(self.commits) + bisect_left(self.commits, offset)
 
-    def run_at(self, position: int) -> Run:
-        instruction = self.step[position % self.size]
-        assert isinstance(instruction, Run)
-        return instruction
-
     def serve(self, position: int, sync: Instruction, hazard: _Hazard) -> None:
         steps, gap = divmod(position, self.size)
-        earlier, later = self.run_at(hazard.start), self.run_at(hazard.end)
-        self.gaps[gap][sync].append(Purpose(earlier, hazard.start // self.size - steps, later, -steps))
+        need = Need(*(tile - steps * self.tiles_per_step for tile in hazard.need))
+        known = self.gaps[gap].get(sync, need)
+        self.gaps[gap][sync] = Need(max(known.low, need.low), min(known.high, need.high))
 
-    def result(self) -> list[Placed]:
-        placed = []
-        for place, instruction in enumerate(self.step):
-            placed += [Placed(sync, tuple(purposes)) for sync, purposes in self.gaps[place].items()]
-            placed.append(Placed(instruction))
-        return placed
+    def result(self) -> Iterator[Placed]:
+        for place, item in enumerate(self.step):
+            yield from map(Placed._make, self.gaps[place].items())
+            yield Placed(item, Need(item.tile, item.tile) if isinstance(item, Run) else None)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from graphlib import TopologicalSorter
 from itertools import pairwise, product
 
@@ -10,7 +11,7 @@ from pipelens.sim.gemv.schedule import WARP, Schedule, Tiling
 from pipelens.sim.pipeline.body import PipelineBody
 from pipelens.sim.pipeline.buffers import Space
 from pipelens.sim.pipeline.dependencies import copies_for, derive_edges
-from pipelens.sim.pipeline.ops import KOffsetKind, OpDesc
+from pipelens.sim.pipeline.ops import KOffsetKind, OpDesc, OpRole, ResourceKind, Route
 
 PATHS = (
     (GemvOp.LOAD_REG,),
@@ -56,7 +57,8 @@ def _body(rng, compute):
         odd, odd_edges = _one_tile(rng, second, 1, 1, rng.choice([1, -1]), span=2)
         ops = _shuffled(rng, even + odd, even_edges + odd_edges)
     else:
-        ops = [op for tile in (0, 1) for op in _shuffled(rng, *_one_tile(rng, first, 0, tile, tile, span=2))]
+        tiles = rng.choice([(0, 1), (1, 0), (1, 2), (2, 1)])
+        ops = [op for tile in tiles for op in _shuffled(rng, *_one_tile(rng, first, 0, tile, tile, span=2))]
     with PipelineBody() as b:
         b.barrier()
         for _ in range(rng.choice([0, 0, 0, 1, 2])):
@@ -126,3 +128,31 @@ def _tiling(rng, flow, copies, compute):
         if lds_bytes < MAX_LDS_BYTES and registers <= MAX_REGISTERS:
             return Tiling(rows, warps * WARP, tile_k)
     return None
+
+
+def random_bare_body(seed):
+    """An annotated body that need not be a GEMV: it may mix tiles, write what nothing reads, and have its own syncs."""
+    rng = random.Random(seed)
+    ops, stages = [], rng.randint(1, 2)
+    for channel, stage in product(range(rng.randint(1, 3)), range(stages)):
+        path = rng.choice(PATHS)
+        for tag in (*path, *rng.sample(path, rng.randint(0, 1))):
+            offset = rng.choice(list(KOffsetKind)) if tag == path[0] else KOffsetKind.NONE
+            ops += [OpDesc(tag, channel, stage, sub, offset) for sub in range(rng.randint(1, 3))]
+    ops += [OpDesc(GemvOp.FMA, stage=stage) for stage in range(stages)]
+    with PipelineBody() as b:
+        for _ in range(rng.choice([0, 0, 1, 3])):
+            b.barrier() if rng.random() < 0.5 else b.wait(rng.randint(0, 6))
+        ops = [replace(op, tag=int(op.tag), latency=rng.randint(1, 9), **_MEANINGS[op.tag]) for op in ops] + b.done()
+    rng.shuffle(ops)
+    return ops
+
+
+_MEANINGS = {
+    GemvOp.LOAD_REG: {"role": OpRole.GLOBAL_LOAD, "route": Route.REGISTERS},
+    GemvOp.LOAD_LDS: {"role": OpRole.GLOBAL_LOAD, "route": Route.COPY},
+    GemvOp.LOAD_BULK: {"role": OpRole.GLOBAL_LOAD, "route": Route.BULK},
+    GemvOp.STORE_LDS: {"role": OpRole.SHARED_STORE},
+    GemvOp.FRAG: {"role": OpRole.FRAGMENT_LOAD},
+    GemvOp.FMA: {"role": OpRole.COMPUTE, "resource": ResourceKind.VALU},
+}
