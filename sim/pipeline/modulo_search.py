@@ -2,23 +2,21 @@
 
 A scheduler has two things to choose: the turns that ops take on the serial units, and the copies of each buffer. With
 those fixed, the least II and the starts follow from longest paths. A loop that runs at some II also runs at any greater
-one (put an idle cycle into every step), so the II can be bisected.
+one (put an idle cycle into every step), so the II can be bisected. Two easier problems narrow the range first.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from pipelens.sim.pipeline.buffers import Buffer
 from pipelens.sim.pipeline.dependencies import copies_for, derive_edges
 from pipelens.sim.pipeline.graph import LoopGraph
+from pipelens.sim.pipeline.modulo_model import LoopModel
 from pipelens.sim.pipeline.ordering import list_schedule
 from pipelens.sim.pipeline.recurrence import Arc, arcs_of, least_ii, settle
-from pipelens.sim.pipeline.solver import Budget, new_model
+from pipelens.sim.pipeline.solver import Budget
 from pipelens.sim.pipeline.storage import Copies, Limit
-
-if TYPE_CHECKING:
-    from ortools.sat.python.cp_model import CpModel, IntVar
 
 _MOST_TRIMMED_SINGLY = 64
 """Each buffer costs a few passes over the whole graph, so past this many they share one depth."""
@@ -57,15 +55,10 @@ class Search:
     def run(self, budget: Budget) -> Choice:
         """The best choice that the budget finds."""
         best = self._first_choice()
-        floor = ii = self.bound
-        while floor < best.ii and not budget.spent:
-            found, finished = self._attempt(ii, budget, 1 if floor == best.ii - 1 else 1 / 3)
-            if found:
-                best = found
-            else:
-                floor = ii + 1
-                self.bound = floor if finished else self.bound
-            ii = (floor + best.ii - 1) // 2
+        best = self._bisect(best, LoopModel.share_within_iteration, budget, 1 / 16)
+        best = self._bisect(best, LoopModel.share_by_whole_iterations, budget, 1 / 16)
+        for share in (1 / 8, 1 / 2, 1):
+            best = self._bisect(best, LoopModel.share_exactly, budget, share)
         return best
 
     def fewest_copies(self, choice: Choice) -> Copies:
@@ -119,51 +112,24 @@ class Search:
         ii = least_ii(self.graph.latencies, self.arcs(copies) + turns, self.bound)
         return Choice(ii, turns, copies) if ii else None
 
-    def _attempt(self, ii: int, budget: Budget, share: float) -> tuple[Choice | None, bool]:
-        """Ask CP-SAT for a schedule at this II. Also returns whether its answer is final."""
-        latencies, model = self.graph.latencies, new_model()
-        # Each op on a longest path adds its latency, and less than a step of waiting for its turn.
-        steps = sum(latencies) // ii + sum(map(len, self.graph.units.values())) + 2
-        starts = [model.new_int_var(-steps * ii, steps * ii, "") for _ in latencies]
-        for producer, consumer, distance in self.fixed:
-            model.add(starts[consumer] + ii * distance >= starts[producer] + latencies[producer])
-        copies = self._add_copies(model)
-        for use in self.reuses:
-            reused_at = starts[use.writer] + ii * (copies[use.buffer] - use.age)
-            model.add(reused_at >= starts[use.earlier] + latencies[use.earlier])
-        self._add_units(model, starts, ii, steps)
-
-        solver, found, finished = budget.solve(model, share)
-        if not found:
-            return None, finished
-        turns = self._turns([solver.value(start) for start in starts], ii)
-        return self._choice(turns, {buffer: solver.value(count) for buffer, count in copies.items()}), True
-
-    def _add_copies(self, model: "CpModel") -> dict[Buffer, "IntVar"]:
-        """More copies never hurt, so only a buffer under a limit has a choice."""
-        tight = [limit for limit in self.limits if limit.used(self.most) > limit.most]
-        free = {buffer for limit in tight for buffer in limit.sizes}
-        copies = {
-            buffer: model.new_int_var(1 if buffer in free else most, most, "") for buffer, most in self.most.items()
-        }
-        for _, sizes, most in tight:
-            model.add(sum(size * copies[buffer] for buffer, size in sizes.items()) <= most)
-        return copies
-
-    def _add_units(self, model: "CpModel", starts: Sequence["IntVar"], ii: int, steps: int) -> None:
-        """Keep each unit's ops apart, modulo the II.
-
-        Shifting a schedule changes nothing, so the first unit's first op starts at 0, and none of that unit's ops
-        spans two steps. Another unit's may, so they are laid out over two.
-        """
-        for number, ops in enumerate(self.graph.units.values()):
-            if not number:
-                model.add(starts[ops[0]] == 0)
-            intervals = []
-            for op in ops:
-                latency = self.graph.latencies[op]
-                offset = model.new_int_var(0, ii - 1 if number else ii - latency, "")
-                model.add(starts[op] == ii * model.new_int_var(-steps, steps, "") + offset)
-                shifts = (0, ii) if number else (0,)
-                intervals += [model.new_fixed_size_interval_var(offset + shift, latency, "") for shift in shifts]
-            model.add_no_overlap(intervals)
+    def _bisect(self, best: Choice, sharing: Callable[[LoopModel], None], budget: Budget, share: float) -> Choice:
+        """Probe the IIs between the bound and the best, each with a share of the budget. The bound goes first."""
+        floor, ceiling, ii = self.bound, best.ii, self.bound
+        while floor < ceiling and not budget.spent:
+            loop = LoopModel(self.graph, ii)
+            loop.add_arcs(self.fixed)
+            loop.add_buffers(self.reuses, self.most, self.limits)
+            sharing(loop)
+            solver, found, finished = budget.solve(loop.model, share)
+            if found:
+                # A lax model's turns may still be good ones, at a greater II.
+                turns = self._turns([solver.value(start) for start in loop.starts], ii)
+                choice = self._choice(turns, {buffer: solver.value(count) for buffer, count in loop.copies.items()})
+                best = choice if choice and choice.ii < best.ii else best
+                ceiling = min(ii, best.ii)
+            else:
+                floor = ii + 1
+                if finished and sharing is not LoopModel.share_by_whole_iterations:
+                    self.bound = floor
+            ii = (floor + ceiling - 1) // 2
+        return best

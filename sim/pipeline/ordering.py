@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from pipelens.sim.pipeline.graph import LoopGraph, require_graph
 from pipelens.sim.pipeline.placement import Placement, as_order
@@ -70,7 +71,9 @@ def list_schedule(graph: LoopGraph) -> Ordering:
     require_graph(graph)
     written = keep_order(graph, graph.topological_order)
     greedy = _in_order_of(graph, _greedy_starts(graph))
-    return greedy if greedy.makespan <= written.makespan else _in_order_of(graph, written.start)
+    best = greedy if greedy.makespan <= written.makespan else _in_order_of(graph, written.start)
+    bounds = [_preemptive_bound(graph, ops) for ops in graph.units.values()]
+    return replace(best, lower_bound=max([graph.lower_bound, *bounds]))
 
 
 def optimal_order(graph: LoopGraph, *, time_limit_s: float = DEFAULT_TIME_LIMIT_S) -> Ordering:
@@ -96,8 +99,26 @@ def optimal_order(graph: LoopGraph, *, time_limit_s: float = DEFAULT_TIME_LIMIT_
     solver, found, _ = budget.solve(model)
     if not found:
         return best
-    best = _in_order_of(graph, [solver.value(start) for start in starts])
-    return replace(best, lower_bound=max(best.lower_bound, math.ceil(solver.best_objective_bound)))
+    bound = max(best.lower_bound, math.ceil(solver.best_objective_bound))
+    return replace(_in_order_of(graph, [solver.value(start) for start in starts]), lower_bound=bound)
+
+
+def _preemptive_bound(graph: LoopGraph, ops: Sequence[int]) -> int:
+    """The makespan if only this unit were serial, and could interrupt an op for a more urgent one (Jackson's rule)."""
+    arrivals = sorted(ops, key=graph.earliest.__getitem__)
+    waiting: list[tuple[int, int]] = []
+    bound = 0
+    for op, following in zip_longest(arrivals, arrivals[1:]):
+        now, until = graph.earliest[op], math.inf if following is None else graph.earliest[following]
+        heapq.heappush(waiting, (graph.latest[op] + graph.latencies[op], graph.latencies[op]))
+        while waiting and now + waiting[0][1] <= until:
+            due, left = heapq.heappop(waiting)
+            now += left
+            bound = max(bound, graph.critical_path + now - due)
+        if waiting:
+            due, left = waiting[0]
+            heapq.heapreplace(waiting, (due, left - (int(until) - now)))
+    return bound
 
 
 def _in_order_of(graph: LoopGraph, starts: Sequence[int]) -> Ordering:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -12,7 +11,7 @@ DEFAULT_TIME_LIMIT_S = 10.0
 
 # CP-SAT counts its own work, the same on every run. The allowance is small enough to run out before the clock does on
 # an idle machine, so that even a search that is cut short repeats.
-_WORK_PER_SECOND = 0.1
+_WORK_PER_SECOND = 0.15
 
 
 class Outcome(NamedTuple):
@@ -32,20 +31,21 @@ def new_model() -> "CpModel":
 
 
 class Budget:
-    """The search that is left to one call of a scheduler."""
+    """The search that is left to one call of a scheduler. Its clock starts with the first solve."""
 
     def __init__(self, time_limit_s: float) -> None:
-        if isinstance(time_limit_s, bool) or not isinstance(time_limit_s, Real):
+        if isinstance(time_limit_s, bool) or not isinstance(time_limit_s, int | float):
             raise TypeError(f"time_limit_s must be a number of seconds, not {time_limit_s!r}")
         if math.isnan(time_limit_s) or time_limit_s < 0:
             raise ValueError(f"time_limit_s must be 0 or more seconds, not {time_limit_s}")
         self._seconds = float(time_limit_s)
+        self._deadline = math.inf
         self._work = self._seconds * _WORK_PER_SECOND
 
     @property
     def spent(self) -> bool:
         """Whether no search is left."""
-        return self._work <= 0 or self._seconds <= 0
+        return self._work <= 0 or time.monotonic() >= self._deadline
 
     def solve(self, model: "CpModel", share: float = 1.0) -> Outcome:
         """Search with that share of what is left."""
@@ -55,10 +55,10 @@ class Budget:
         solver.parameters.num_workers = 1
         solver.parameters.linearization_level = 0
         solver.parameters.max_deterministic_time = self._work * share
-        solver.parameters.max_time_in_seconds = self._seconds * (1 + share) / 2
-        began = time.monotonic()
+        now = time.monotonic()
+        self._deadline = min(self._deadline, now + self._seconds)
+        solver.parameters.max_time_in_seconds = max(0.0, self._deadline - now)
         status = solver.solve(model)
-        self._seconds -= time.monotonic() - began
         self._work -= solver.deterministic_time
         if status == cp_model.MODEL_INVALID:
             raise RuntimeError(f"CP-SAT refused the scheduling model: {model.validate()}")
