@@ -49,8 +49,13 @@ def overlapping(count: int) -> list[Span]:
 
 
 def scattered(count: int) -> list[Span]:
-    """A thousand tracks, and a name of its own for every span."""
-    return [Span(f"step {index}", "", f"worker {index % 1000}", EPOCH_NS + index, 700) for index in range(count)]
+    """A track for every ten spans."""
+    return [Span("task", "", f"worker {index // 10}", EPOCH_NS + index, 700) for index in range(count)]
+
+
+def named(count: int) -> list[Span]:
+    """Coloured ranges on one thread, each with a name made at run time."""
+    return [Span(f"step {index}", "", "main", EPOCH_NS + index * 9, 7, 0x76B900 + index % 5) for index in range(count)]
 
 
 def plot_seconds(make: Callable[[int], list[Span]], count: int, folder: Path) -> float:
@@ -74,7 +79,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         plot_seconds(nested, 100, folder)  # Loads the fonts, which would otherwise flatter the first growth figure.
-        for make in (nested, overlapping, scattered):
+        for make in (nested, overlapping, scattered, named):
             small_s, large_s = (plot_seconds(make, count, folder) for count in (SPANS // 10, SPANS))
             print(f"{make.__name__:12} {SPANS:,} spans: {large_s:.1f} s, {large_s / small_s:.1f}x a tenth of them")
             met += [large_s <= MOST_S, large_s / small_s <= MOST_GROWTH]

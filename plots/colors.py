@@ -13,12 +13,13 @@ from pipelens.timeline.model import Span
 INK = "#222222"
 GRID = "#E6E6E6"
 MUTED = "#666666"
-OTHER = "#BBBBBB"
+_GREY = "#BBBBBB"
 SIMULATED = "#0072B2"
 MEASURED = "#D55E00"
 SERIES = ("#0072B2", "#E69F00", "#009E73", "#882255", "#88CCEE", "#D55E00", "#222222", "#BBBBBB")
 
-PHASE, STALL, OP, SLOT, CATEGORY, OWN = "phase", "waiting for", "op", "slot", "category", "own colour"
+PHASE, STALL, OP, SLOT, CATEGORY, OWN = "phase", "waiting for", "op", "slot", "kind", "own colour"
+OTHERS = "others"
 LAUNCH_GAP = "launch gap"
 ROLES = {
     PHASE: {
@@ -104,8 +105,8 @@ def choose_paints(roles: Iterable[Role]) -> dict[Role, Paint]:
             paints[role] = Paint(family, label, f"#{own & 0xFFFFFF:06X}")
         elif label in ROLES[family]:
             paints[role] = Paint(family, label, ROLES[family][label])
-        elif spare := spares.get(family, spares[CATEGORY]):
+        elif label != OTHERS and (spare := spares.get(family, spares[CATEGORY])):
             paints[role] = Paint(family, label, spare.pop(0))
         else:
-            paints[role] = Paint(family, "others", OTHER)
+            paints[role] = Paint(family, OTHERS, _GREY)
     return paints

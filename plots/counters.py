@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from pipelens.plots.colors import GRID, MEMORIES, OP, ROLES
-from pipelens.plots.legends import Entry, legend_below
+from pipelens.plots.figures import size_pt
+from pipelens.plots.legends import Entry, legend_below, row_fits
 from pipelens.plots.text import FONT_PT
 from pipelens.plots.units import BYTE_UNITS, Clock, Floats, Unit, quantity, unit_for
 from pipelens.timeline.model import Counter, Timeline
@@ -60,7 +61,7 @@ def draw_in_flight(ax: Axes, counters: Sequence[Counter], clock: Clock) -> None:
 
 def draw_traffic(ax: Axes, counters: Sequence[Counter], clock: Clock) -> None:
     """Cumulative traffic, whose slope is bandwidth. Widths and dashes differ because the lines often coincide."""
-    unit = _byte_axis(ax, "moved so far", counters)
+    unit = _byte_axis(ax, "moved", counters)
     entries: list[Entry] = []
     for counter in counters:
         memory = counter.name.removesuffix(" traffic")
@@ -73,4 +74,4 @@ def draw_traffic(ax: Axes, counters: Sequence[Counter], clock: Clock) -> None:
         )
         rate = quantity(total / max(clock.length_ns, 1) * 1e9, BYTE_UNITS)
         entries.append((line, f"{memory}: {quantity(total, BYTE_UNITS)} at {rate}/s"))
-    legend_below(ax, entries, len(entries), under_axis=True)
+    legend_below(ax, entries, len(entries) if row_fits(entries, size_pt(ax)[0]) else 1, under_axis=True)

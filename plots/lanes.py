@@ -4,7 +4,8 @@ import heapq
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,20 +23,46 @@ _FOLDED_LINES = 5.0
 _NESTED_LINES = 24.0
 
 
-@dataclass(frozen=True)
 class Lane:
-    """Spans under one label. `lines` is the height that it asks for, where a line holds one line of text."""
+    """The spans of one track, or of several that are stacked under one label.
 
-    label: str
-    spans: Sequence[Span]
-    starts: Floats
-    ends: Floats
-    rows: Indices
-    lines: float
+    Positions are worked out on first use, because a trace can hold far more tracks than are drawn.
+    """
 
-    @property
+    def __init__(self, label: str, tracks: Sequence[list[Span]], clock: Clock) -> None:
+        self.label, self.category = label, tracks[0][0].category
+        self.spans = tracks[0] if len(tracks) == 1 else [span for track in tracks for span in track]
+        self._tracks, self._clock = tracks, clock
+
+    @cached_property
+    def starts(self) -> Floats:
+        return self._clock.positions(span.start_ns for span in self.spans)
+
+    @cached_property
+    def ends(self) -> Floats:
+        return self._clock.positions(span.start_ns + span.duration_ns for span in self.spans)
+
+    @cached_property
+    def rows(self) -> Indices:
+        rows = np.empty(len(self.spans), np.intp)
+        first_row = 0
+        for first, last in pairwise([0, *accumulate(map(len, self._tracks))]):
+            rows[first:last] = first_row + pack_rows(self.starts[first:last], self.ends[first:last])
+            first_row = rows[first:last].max() + 1
+        return rows
+
+    @cached_property
     def row_count(self) -> int:
         return int(self.rows.max()) + 1
+
+    @property
+    def lines(self) -> float:
+        """The height that the lane asks for, in lines of text."""
+        if len(self._tracks) > 1:
+            return min(len(self._tracks) / 2, _FOLDED_LINES)
+        # Overlapping ops matter for how many are in flight; nested calls matter for their names, which need height.
+        is_ops = self.category in ROLES[OP] or self.category == "stall"
+        return min(self.row_count, _OP_LINES if is_ops else _NESTED_LINES)
 
 
 class Layout(NamedTuple):
@@ -74,50 +101,27 @@ def make_lanes(spans: Iterable[Span], clock: Clock, *, fold: bool = True) -> lis
     tracks: dict[str, list[Span]] = defaultdict(list)
     for span in spans:
         tracks[span.track].append(span)
-    families: dict[tuple[str, str | None], list[tuple[int, Lane]]] = defaultdict(list)
-    for track, members in tracks.items():
-        lane = _track_lane(track, members, clock)
-        numbered = _NUMBERED.fullmatch(track) if members[0].category in ("phase", "slot") else None
-        if numbered:
-            families[numbered[1], numbered[3]].append((int(numbered[2]), lane))
-        else:
-            families[track, None].append((0, lane))
+    numbered: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
     lanes = []
-    for (prefix, suffix), family in families.items():
-        family.sort(key=lambda member: member[0])
-        siblings = [lane for _, lane in family]
+    for track, members in tracks.items():
+        if members[0].category in ("phase", "slot") and (match := _NUMBERED.fullmatch(track)):
+            numbered[match[1], match[3]].append((int(match[2]), track))
+        else:
+            lanes.append(Lane(track, (members,), clock))
+    for (prefix, suffix), family in numbered.items():
+        family.sort()
         if fold and len(family) > _MOST_UNFOLDED:
-            siblings = [_fold(f"{prefix}{family[0][0]}-{family[-1][0]}{suffix}", siblings)]
-        lanes += siblings
+            label = f"{prefix}{family[0][0]}-{family[-1][0]}{suffix}"
+            lanes.append(Lane(label, [tracks[track] for _, track in family], clock))
+        else:
+            lanes += [Lane(track, (tracks[track],), clock) for _, track in family]
     return sorted(lanes, key=_rank)
-
-
-def _track_lane(track: str, spans: list[Span], clock: Clock) -> Lane:
-    starts = clock.positions(span.start_ns for span in spans)
-    ends = clock.positions(span.start_ns + span.duration_ns for span in spans)
-    rows = pack_rows(starts, ends)
-    # Overlapping ops matter for how many are in flight; nested calls matter for their names, which need height.
-    is_ops = spans[0].category in ROLES[OP] or spans[0].category == "stall"
-    return Lane(track, spans, starts, ends, rows, min(int(rows.max()) + 1, _OP_LINES if is_ops else _NESTED_LINES))
-
-
-def _fold(label: str, lanes: list[Lane]) -> Lane:
-    first_rows = np.cumsum([0] + [lane.row_count for lane in lanes])
-    return Lane(
-        label,
-        [span for lane in lanes for span in lane.spans],
-        np.concatenate([lane.starts for lane in lanes]),
-        np.concatenate([lane.ends for lane in lanes]),
-        np.concatenate([lane.rows + first for lane, first in zip(lanes, first_rows, strict=False)]),
-        min(len(lanes) / 2, _FOLDED_LINES),
-    )
 
 
 def _rank(lane: Lane) -> int:
     """A kernel reads from the launch down through the memory hierarchy. Other tracks keep their order."""
-    category = lane.spans[0].category
-    if category in _FIRST_CATEGORIES:
-        return _FIRST_CATEGORIES.index(category)
+    if lane.category in _FIRST_CATEGORIES:
+        return _FIRST_CATEGORIES.index(lane.category)
     return len(_FIRST_CATEGORIES) + (_RESOURCES.index(lane.label) if lane.label in _RESOURCES else len(_RESOURCES))
 
 
@@ -126,7 +130,7 @@ def fit_lanes(lanes: list[Lane], most_lines: float) -> Layout:
     most_lanes = max(1, int(most_lines))
     shown = lanes
     if len(lanes) > most_lanes:
-        busiest = heapq.nlargest(most_lanes, range(len(lanes)), key=lambda index: _busy_time(lanes[index]))
+        busiest = heapq.nlargest(most_lanes, range(len(lanes)), key=lambda index: _span_time_ns(lanes[index]))
         shown = [lanes[index] for index in sorted(busiest)]
     cap = _NESTED_LINES
     while cap > 1 and sum(min(lane.lines, cap) for lane in shown) > most_lines:
@@ -134,8 +138,5 @@ def fit_lanes(lanes: list[Lane], most_lines: float) -> Layout:
     return Layout(shown, [min(lane.lines, cap) for lane in shown], len(lanes) - len(shown))
 
 
-def _busy_time(lane: Lane) -> float:
-    """The time during which at least one span is open."""
-    order = np.argsort(lane.starts)
-    starts, reach = lane.starts[order], np.maximum.accumulate(lane.ends[order])
-    return float(reach[-1] - starts[0] - np.maximum(starts[1:] - reach[:-1], 0).sum())
+def _span_time_ns(lane: Lane) -> int:
+    return sum(span.duration_ns for span in lane.spans)

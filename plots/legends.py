@@ -37,7 +37,7 @@ def legend_beside(ax: Axes, entries: Sequence[Entry], title: str | None = None) 
 
 def legend_below(ax: Axes, entries: Sequence[Entry], columns: int, *, under_axis: bool) -> Legend:
     """Columns under the axes, and under their tick labels and axis label if `under_axis`."""
-    drop = ScaledTranslation(0, -0.46 if under_axis else -0.1, ax.figure.dpi_scale_trans)
+    drop = ScaledTranslation(0, -0.5 if under_axis else -0.1, ax.figure.dpi_scale_trans)
     spacing = {
         "handlelength": 1.4,
         "handletextpad": 0.4,
@@ -48,6 +48,11 @@ def legend_below(ax: Axes, entries: Sequence[Entry], columns: int, *, under_axis
     }
     place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": ax.transAxes + drop}
     return _add_legend(ax, entries, ncols=columns, **place, **spacing)
+
+
+def row_fits(entries: Sequence[Entry], room_pt: float) -> bool:
+    """Whether `legend_below` can put the entries side by side."""
+    return sum(width_pt(label) + _SWATCH_PT for _, label in entries) <= room_pt
 
 
 def paint_table(paints: Iterable[Paint], room_pt: float) -> list[list[Entry]]:
@@ -62,8 +67,8 @@ def paint_table(paints: Iterable[Paint], room_pt: float) -> list[list[Entry]]:
             for family, entries in swatches.items()
             for start in range(0, len(entries), columns)
         ]
-        widths = (max(width_pt(label) for _, label in column) + _SWATCH_PT for column in zip(*table, strict=True))
-        if sum(widths) <= room_pt:
+        widest = [max(column, key=lambda entry: width_pt(entry[1])) for column in zip(*table, strict=True)]
+        if row_fits(widest, room_pt):
             break
     return table
 
@@ -79,7 +84,7 @@ def _swatches(family: str, paints: list[Paint]) -> list[Entry]:
         for paint in shown
     ]
     if len(paints) > len(shown):
-        entries.append(_blank(f"and {len(paints) - len(shown):,} more"))
+        entries.append(_blank("and more"))
     return entries
 
 

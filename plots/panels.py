@@ -1,27 +1,37 @@
 """Painting lanes and putting them on axes."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, count
+from itertools import accumulate
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from pipelens.plots.bars import Inks, LaneArtist
-from pipelens.plots.colors import GRID, INK, LAUNCH_GAP, Role, choose_paints, role_key
+from pipelens.plots.colors import GRID, INK, LAUNCH_GAP, OTHERS, ROLES, Role, choose_paints, role_key
 from pipelens.plots.figures import size_pt
 from pipelens.plots.lanes import Lane, Layout
 from pipelens.plots.text import FONT_PT, LITERAL, TITLE_PT, fit, width_pt
 
 _LANE_LABEL_PT = 170
 _MOST_SHADED_GAPS = 16
+_MOST_ROLES = 10_000
+
+
+class _RoleNumbers(dict[tuple[str, str, int], int]):
+    """Numbers roles as they are met. Past a limit it pools their labels, since run-time names can be endless."""
+
+    def __missing__(self, key: tuple[str, str, int]) -> int:
+        family, label, color = key
+        if len(self) >= _MOST_ROLES and label not in ROLES.get(family, ()):
+            key = family, OTHERS, color
+        return self.setdefault(key, len(self))
 
 
 class Painter:
     """Gives the spans of some layouts their colours, so that a role has one colour across all of them."""
 
     def __init__(self, *layouts: Layout) -> None:
-        numbers: dict[tuple[str, str, int], int] = defaultdict(count().__next__)
+        numbers = _RoleNumbers()
         lanes = [lane for layout in layouts for lane in layout.lanes]
         roles = [np.fromiter((numbers[role_key(span)] for span in lane.spans), np.intp) for lane in lanes]
         times = np.bincount(np.concatenate(roles), np.concatenate([lane.ends - lane.starts for lane in lanes]))
@@ -53,7 +63,7 @@ class Painter:
 
 def _shade_launch_gaps(ax: Axes, lane: Lane) -> None:
     """Carry the gap down through every lane, to explain why they are empty there."""
-    if lane.spans[0].category == "launch" and len(lane.spans) <= _MOST_SHADED_GAPS:
+    if lane.category == "launch" and len(lane.spans) <= _MOST_SHADED_GAPS:
         for span, start, end in zip(lane.spans, lane.starts, lane.ends, strict=True):
             if span.name == LAUNCH_GAP:
                 ax.axvspan(start, end, color="#F3F3F3", linewidth=0, zorder=0)

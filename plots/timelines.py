@@ -108,6 +108,8 @@ def _plot_stack(timeline: Timeline, groups: list[list[Span]], figure: Figure | N
     kinds = [(draw_in_flight, IN_FLIGHT), (draw_traffic, TRAFFIC)]
     charts = [(draw, counters) for draw, names in kinds if (counters := find_counters(timeline, names))]
     margin_in = _HEADING_IN + _AXIS_IN + 2 * ROW_IN * len(groups + charts)
+    if isinstance(figure, Figure) and groups:
+        counter_in = min(counter_in, figure.get_figheight() / 8)
     most_lines = _most_lines(figure, margin_in + counter_in * len(charts))
     layouts = _share_lines([make_lanes(spans, clock) for spans in groups], most_lines)
     painters, room_pt = [Painter(layout) for layout in layouts], _room_pt(figure, layouts)
@@ -186,7 +188,7 @@ def _in_one_order(panels: list[list[Lane]]) -> list[list[Lane]]:
 
 def _share_lines(panels: list[list[Lane]], most_lines: float) -> list[Layout]:
     """Divide a height evenly between at most two panels, giving one what the other does not need."""
-    wanted = [sum(lane.lines for lane in lanes) for lanes in panels]
+    wanted = [most_lines if len(lanes) > most_lines else sum(lane.lines for lane in lanes) for lanes in panels]
     return [
         fit_lanes(lanes, max(most_lines / len(panels), most_lines - (sum(wanted) - own)))
         for lanes, own in zip(panels, wanted, strict=True)

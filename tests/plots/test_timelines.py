@@ -155,3 +155,11 @@ def test_nothing_to_draw_is_refused(plot):
 def test_the_empty_side_of_a_comparison_is_named():
     with pytest.raises(ValueError, match="the second timeline has no spans"):
         plot_comparison(kernel_timeline(), Timeline())
+
+
+def test_endless_names_keep_fixed_and_own_colours(render):
+    spans = [Span(f"step {index}", "", "a", index, 1) for index in range(10_100)]
+    ax = plot_timeline(Timeline([*spans, Span("", "", "b", 0, 900, 0x123456), Span("prologue", "phase", "c", 0, 900)]))
+    picture = render(ax)
+    picture.assert_legible()
+    assert [picture.color_at(ax, 0.05, y) for y in (0.5, 2.5)] == [ROLES[PHASE]["prologue"], "#123456"]
