@@ -32,7 +32,7 @@ def verify(program: Program) -> list[Finding]:
         return faults
     checker = _Checker(Trace(tables, longest), seen)
     _, first, second = checker.conflicts()
-    return list(slack(checker.trace, first, second))
+    return slack(checker.trace, first, second)
 
 
 def longest_distinct_loop(program: Program) -> int:

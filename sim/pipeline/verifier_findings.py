@@ -96,7 +96,7 @@ class Conflict(NamedTuple):
 def iteration(trace: Trace, position: int) -> int:
     """The iteration of the body that the op at a position belongs to."""
     flow = trace.program.flow
-    return (int(trace.tile[position]) - flow.tiles[trace.op[position]]) // flow.tiles_per_iteration
+    return (int(trace.tile[position]) - flow.tiles[int(trace.op[position])]) // flow.tiles_per_iteration
 
 
 def instance(trace: Trace, position: int) -> str:

@@ -13,43 +13,59 @@ from pipelens.sim.pipeline.verifier_findings import Finding, FindingKind, beside
 from pipelens.sim.pipeline.verifier_trace import NEVER, Ints, Trace, preceding
 
 
-def slack(trace: Trace, first: Ints, second: Ints) -> Iterator[Finding]:
+def slack(trace: Trace, first: Ints, second: Ints) -> list[Finding]:
     """`first` and `second` are the positions of the conflicts on LDS, in a trace with a long steady state."""
-    steady = np.flatnonzero(trace.steady)
-    size = len(trace.program.steady)
-    last_step = steady[-size:]
-    # One step's conflicts stand for all. They reach back into steps that repeat it exactly, `size` positions apart.
-    chosen = (second >= last_step[0]) & (second <= last_step[-1]) & ~trace.tables.routed[Route.BULK][trace.op[first]]
-    first, second = first[chosen], second[chosen]
-    barriers, done = np.intersect1d(trace.barriers, steady), trace.done(first)
-    for position in np.intersect1d(barriers, last_step):
-        others = barriers[(barriers - position) % size != 0]
-        if (preceding(others, second) > done).all():
-            barriers = others
-            yield _note(trace, position, FindingKind.NEEDLESS_BARRIER, "the barrier", "is not needed", "remove it")
-    copied = trace.tables.routed[Route.COPY][trace.op[first]]
-    waits = np.intersect1d(trace.waits, steady)
-    yield from _wait_slack(trace, waits, last_step, trace.groups[first[copied]], preceding(barriers, second[copied]))
+    steady = _SteadyState(trace, first, second)
+    return [*steady.relax_waits(), *steady.remove_barriers()]
 
 
-def _wait_slack(trace: Trace, waits: Ints, last_step: Ints, groups: Ints, deadlines: Ints) -> Iterator[Finding]:
-    """Each of `groups` must land before its deadline, which is the barrier that shows it to the other warps."""
-    landed = trace.groups[waits] - trace.pending[waits]
-    waits_passed = np.searchsorted(waits, deadlines)
-    for position in np.intersect1d(waits, last_step):
-        same = (waits - position) % len(last_step) == 0
-        landed[same] = 0
-        rely = np.maximum.accumulate(np.append(0, landed))[waits_passed] <= groups
-        in_time = preceding(waits[same], deadlines[rely])
-        allowed = int((trace.groups[in_time] - groups[rely] - 1).min(initial=NEVER))
-        name = f"the wait({trace.pending[position]})"
-        if allowed == NEVER:
-            yield _note(trace, position, FindingKind.NEEDLESS_WAIT, name, "is not needed", "remove it")
-            continue
-        landed[same] = trace.groups[waits[same]] - allowed
-        if allowed > trace.pending[position]:
-            problem = "stalls for loads that are not needed yet"
-            yield _note(trace, position, FindingKind.STRONG_WAIT, name, problem, f"change it to wait({allowed})")
+class _SteadyState:
+    """The last steady step's conflicts stand for all. They reach back into steps that repeat it exactly."""
+
+    def __init__(self, trace: Trace, first: Ints, second: Ints) -> None:
+        steady, routed = np.flatnonzero(trace.steady), trace.tables.routed
+        self.trace, self.last_step = trace, steady[-len(trace.program.steady) :]
+        chosen = np.isin(second, self.last_step) & ~routed[Route.BULK][trace.op[first]]
+        self.first, self.second = first[chosen], second[chosen]
+        self.copied = routed[Route.COPY][trace.op[self.first]]
+        self.waits, self.barriers = np.intersect1d(trace.waits, steady), np.intersect1d(trace.barriers, steady)
+        self.landed = trace.groups[self.waits] - trace.pending[self.waits]
+        """How many groups each wait makes sure of."""
+
+    def repeats(self, positions: Ints, position: int) -> Ints:
+        return np.asarray((positions - position) % len(self.last_step) == 0)
+
+    def covering_wait(self, copies: Ints) -> Ints:
+        index = np.searchsorted(np.maximum.accumulate(self.landed), self.trace.groups[copies], "right")
+        return np.append(self.waits, NEVER)[index]
+
+    def relax_waits(self) -> Iterator[Finding]:
+        """A copy must land before the last barrier that can show it to the other warps."""
+        trace, copies = self.trace, self.first[self.copied]
+        deadlines = preceding(self.barriers, self.second[self.copied])
+        for position in np.intersect1d(self.waits, self.last_step):
+            same, name = self.repeats(self.waits, position), f"the wait({trace.pending[position]})"
+            self.landed[same] = 0
+            rely = self.covering_wait(copies) > deadlines
+            if not rely.any():
+                yield _note(trace, position, FindingKind.NEEDLESS_WAIT, name, "is not needed", "remove it")
+                continue
+            in_time = preceding(self.waits[same], deadlines[rely])
+            allowed = (trace.groups[in_time] - trace.groups[copies[rely]] - 1).min()
+            self.landed[same] = trace.groups[self.waits[same]] - allowed
+            if allowed > trace.pending[position]:
+                problem = "stalls for loads that are not needed yet"
+                yield _note(trace, position, FindingKind.STRONG_WAIT, name, problem, f"change it to wait({allowed})")
+
+    def remove_barriers(self) -> Iterator[Finding]:
+        done = np.where(self.copied, self.covering_wait(self.first), self.first)
+        for position in np.intersect1d(self.barriers, self.last_step):
+            others = self.barriers[~self.repeats(self.barriers, position)]
+            if (preceding(others, self.second) > done).all():
+                self.barriers = others
+                yield _note(
+                    self.trace, position, FindingKind.NEEDLESS_BARRIER, "the barrier", "is not needed", "remove it"
+                )
 
 
 def _note(trace: Trace, position: int, kind: FindingKind, name: str, problem: str, fix: str) -> Finding:
