@@ -8,11 +8,10 @@ from pipelens.sim.body_run import BodyRun, Issue, Stall, demands_of, resource_na
 from pipelens.sim.body_timeline import draw_run
 from pipelens.sim.machine import Machine
 from pipelens.sim.pipeline.buffers import Space
-from pipelens.sim.pipeline.dataflow import Dataflow, analyse
+from pipelens.sim.pipeline.dataflow import Dataflow
 from pipelens.sim.pipeline.dependencies import Depth
-from pipelens.sim.pipeline.lowering import lower
+from pipelens.sim.pipeline.lowering import Scheduled, lower_body
 from pipelens.sim.pipeline.ops import OpDesc, OpRole, whole_number
-from pipelens.sim.pipeline.placement import Scheduled, place
 from pipelens.sim.pipeline.program import Phase
 from pipelens.sim.result import Simulation, Traffic
 
@@ -35,14 +34,14 @@ def simulate_body(
     `depth` and `order` are as for a Schedule. Ops take their cost model's latencies, and those with `nbytes` also
     share the machine's bandwidths. Pressure is a share of the kernel's time, without the launch gap.
     """
-    flow = analyse(ops)
+    program = lower_body(ops, depth, order=order)
+    flow = program.flow
     iterations = whole_number("iterations", iterations, 1)
     if iterations * len(flow.ops) > MAX_ISSUES:
         raise ValueError(
             f"{iterations} iterations of {len(flow.ops)} ops are more than the {MAX_ISSUES} ops that a simulation may "
             "issue: use fewer iterations"
         )
-    program = lower(flow, *place(flow, depth, order))
     demands = [demands_of(op, effect, machine) for op, effect in zip(flow.ops, flow.effects, strict=True)]
     run = BodyRun(program, demands, iterations * flow.tiles_per_iteration)
 

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol, runtime_checkable
 
 from pipelens.sim.pipeline.buffers import Buffer
 from pipelens.sim.pipeline.dataflow import Dataflow
-from pipelens.sim.pipeline.dependencies import DepEdge, Depth, copies_for, derive_edges
+from pipelens.sim.pipeline.dependencies import DepEdge, derive_edges
 from pipelens.sim.pipeline.ops import whole_number
 
 
@@ -32,34 +31,6 @@ class Placement:
     def broken(self, edges: Iterable[DepEdge]) -> list[DepEdge]:
         """The edges that this placement does not respect."""
         return [edge for edge in edges if edge.loop_distance < self.least_distance(edge.producer, edge.consumer)]
-
-
-@runtime_checkable
-class Scheduled(Protocol):
-    """The result of a scheduler."""
-
-    @property
-    def placement(self) -> Placement:
-        """Its order, and how far each op runs ahead."""
-
-
-def place(
-    flow: Dataflow, depth: Depth, order: Sequence[int] | Scheduled | None = None
-) -> tuple[Placement, dict[Buffer, int]]:
-    """The placement and the copies to lower a body with.
-
-    A scheduler's result brings the copies that it needs. Under a bare order, loads run as far ahead as they can.
-    """
-    copies = copies_for(flow, depth)
-    if not isinstance(order, Scheduled):
-        return run_loads_ahead(flow, copies, order), copies
-    placement = order.placement
-    if len(placement.order) != len(flow.ops):
-        raise ValueError(
-            f"the order was made for a body of {len(placement.order)} ops, and this one has {len(flow.ops)}"
-        )
-    copies = {buffer: max(count, copies[buffer]) for buffer, count in copies_needed(flow, placement).items()}
-    return placement if any(placement.leads) else run_loads_ahead(flow, copies, placement.order), copies
 
 
 def as_order(order: Iterable[int] | None, count: int) -> tuple[int, ...]:

@@ -8,8 +8,9 @@ from pipelens.sim.pipeline.buffers import Buffer, Route, Space
 from pipelens.sim.pipeline.dataflow import analyse
 from pipelens.sim.pipeline.dependencies import copies_for
 from pipelens.sim.pipeline.graph import LoopGraph
+from pipelens.sim.pipeline.lowering import arrange
 from pipelens.sim.pipeline.ops import KOffsetKind
-from pipelens.sim.pipeline.placement import Placement, copies_needed, place
+from pipelens.sim.pipeline.placement import Placement, copies_needed
 from support.bare_bodies import FRAG, LOAD, MMA, STORE, chain, costed
 
 
@@ -115,7 +116,7 @@ def test_a_written_barrier_stays_between_its_store_and_frag():
 
 def test_loads_run_as_far_ahead_as_their_copies_allow():
     flow = analyse(chain(LOAD, FRAG))
-    placement, copies = place(flow, 3)
+    placement, copies = arrange(flow, 3, None)
     assert placement.leads == (2, 0, 0)
     assert copies == copies_needed(flow, placement) == {Buffer(Space.LDS, 0, 0): 3, Buffer(Space.REGISTERS, 0, 0): 1}
     # Behind the frag, the load can take the slot that has just been read.
@@ -129,7 +130,7 @@ def test_loads_run_as_far_ahead_as_their_copies_allow():
         (lambda flow: copies_for(flow, 0), "depth must be from 1 to 64, not 0"),
         (lambda flow: copies_for(flow, {0: 65}), "not 65"),
         (lambda flow: copies_for(flow, {1: 2}), r"channel 1, but the body's channels are \[0\]"),
-        (lambda flow: place(flow, 1, [0, 0]), r"from 0 to 1 once, not \[0, 0\]"),
+        (lambda flow: arrange(flow, 1, [0, 0]), r"from 0 to 1 once, not \[0, 0\]"),
     ],
 )
 def test_bad_bodies_depths_and_orders_are_named(misuse, message):

@@ -5,11 +5,10 @@ import pytest
 
 from pipelens.sim.pipeline.costs import annotate_ops
 from pipelens.sim.pipeline.graph import LoopGraph
-from pipelens.sim.pipeline.lowering import lower
+from pipelens.sim.pipeline.lowering import lower_body
 from pipelens.sim.pipeline.modulo import modulo_schedule
 from pipelens.sim.pipeline.ops import OpRole
 from pipelens.sim.pipeline.ordering import keep_order, optimal_order
-from pipelens.sim.pipeline.placement import place
 from pipelens.sim.pipeline.verifier import verify
 from support.bare_bodies import edges_of, example, ops_of, runs_at, upstream_cases
 
@@ -99,5 +98,5 @@ def test_both_of_upstreams_orders_lower_without_a_fault(test_data, name, case_na
     for rows in ("body", "logical"):
         graph = LoopGraph(annotate_ops(ops_of(case[rows]), costs))
         for order in (None, optimal_order(graph), modulo_schedule(graph)):
-            findings = verify(lower(graph.flow, *place(graph.flow, 1, order)))
+            findings = verify(lower_body(graph.ops, order=order))
             assert not [finding for finding in findings if finding.is_error]
