@@ -8,6 +8,7 @@ Each load runs in a fresh process that has made the same imports. Needs Linux or
 import json
 import multiprocessing
 import resource
+import statistics
 import sys
 import tempfile
 import time
@@ -58,18 +59,18 @@ def measure(load, path):
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def best(*cases):
-    """The least CPU seconds and peak MiB of each case, over rounds that take the cases in turn."""
+def medians(*cases):
+    """The median CPU seconds and peak MiB of each case, over rounds that take the cases in turn."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         rounds = [[pool.submit(measure, *case).result() for case in cases] for _ in range(ROUNDS)]
-    return [tuple(map(min, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)]
+    return [tuple(map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)]
 
 
 def report(make_event, count, folder):
     large, small = folder / "large.json", folder / "small.json"
     write(large, make_event, count)
     write(small, make_event, count // 10)
-    ours, theirs, tenth = best((Timeline.load, large), (load_json, large), (Timeline.load, small))
+    ours, theirs, tenth = medians((Timeline.load, large), (load_json, large), (Timeline.load, small))
     print(f"{count:,} of {make_event.__name__}, {large.stat().st_size / 2**20:.0f} MiB")
     print(f"  Timeline.load {ours[0]:.2f} s, {ours[1]:.0f} MiB; json.load {theirs[0]:.2f} s, {theirs[1]:.0f} MiB")
     met = []

@@ -1,9 +1,12 @@
 """Reads the Chrome trace format, as Kineto, Perfetto and our own writer use it."""
 
 import decimal
+import gc
 import os
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from decimal import Decimal
 from operator import itemgetter
 from sys import intern
@@ -46,11 +49,11 @@ class _Versioned(msgspec.Struct):
 def read_trace(path: str | os.PathLike[str]) -> Timeline:
     """Load a trace file. Errors and warnings name the file."""
     try:
-        events, entries = split_trace(path)
-        reader = _Reader(entries)
-        with decimal.localcontext(_EXACT):
+        with decimal.localcontext(_EXACT), _collector_paused():
+            events, entries = split_trace(path)
+            reader = _Reader(entries)
             reader.read(events)
-        timeline = reader.finish()
+            timeline = reader.finish()
     except RecursionError:
         raise ValueError(f"{path}: its JSON is nested too deep to be a trace; give a Chrome trace file") from None
     except (ValueError, msgspec.DecodeError) as error:
@@ -58,6 +61,18 @@ def read_trace(path: str | os.PathLike[str]) -> Timeline:
     for problem, count in reader.problems.items():
         warnings.warn(f"{path}: {problem}: {count}", stacklevel=3)
     return timeline
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading makes no cycles, and the collector's walks over millions of spans cost more the larger the trace is."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _read_header(raw: msgspec.Raw) -> Header:

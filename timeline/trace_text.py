@@ -79,7 +79,10 @@ def _check_size(size: int) -> None:
 def _split_array(text: bytes) -> list[msgspec.Raw]:
     """The format lets a writer that appends events end on a comma, and leave out the last bracket."""
     closed = text.removesuffix(b"]").rstrip().removesuffix(b",") + b"]"
-    return _split(closed, list[msgspec.Raw])
+    try:
+        return msgspec.json.decode(closed, type=list[msgspec.Raw])
+    except msgspec.DecodeError:
+        return _split(text, list[msgspec.Raw])  # describes the fault in the text as it is, without our bracket
 
 
 def _split(text: bytes, shape: type[_T]) -> _T:
@@ -88,7 +91,7 @@ def _split(text: bytes, shape: type[_T]) -> _T:
     except msgspec.DecodeError as error:
         found = re.search(r"\(byte (\d+)\)", str(error))
         offset = int(found[1]) if found else len(text)
-        if offset >= len(text) - len("false]") and "trailing" not in str(error):
+        if offset >= len(text):
             raise ValueError(_CUT_SHORT) from None
         line = text.count(b"\n", 0, offset) + 1
         near = text[max(offset - 30, 0) : offset + 10].decode(errors="replace")

@@ -1,4 +1,5 @@
 import decimal
+import gc
 import gzip
 import json
 
@@ -162,6 +163,7 @@ def test_bad_files_name_the_file_and_the_cause(load, case):
     content, message = BAD_FILES[case]
     with pytest.raises(ValueError, match=f"trace.json: .*{message}"):
         load(content)
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize("opening", ["[", '{"traceEvents":['])
