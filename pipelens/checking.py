@@ -106,11 +106,12 @@ def _check_gemv(title: str, program: Program) -> CheckResult:
 
 def _trip_counts(program: Program) -> Iterator[int]:
     """A loop that goes round every ring, then those at which the phases change, for as long as the budget lasts."""
-    longest, budget = longest_distinct_loop(program), _INSTRUCTION_BUDGET
+    span = program.flow.tiles_per_iteration
+    budget = max(2 * span, _INSTRUCTION_BUDGET * span // len(program.steady))
+    longest = min(longest_distinct_loop(program), budget)
     for tiles in dict.fromkeys((longest, 1, 2, program.reach, program.reach + 1, longest - 1, 3)):
-        cost = tiles * len(program.steady) // program.flow.tiles_per_iteration
-        if tiles == longest or (tiles > 0 and cost <= budget):
-            budget -= cost
+        if 0 < tiles <= budget:
+            budget -= tiles
             yield tiles
 
 

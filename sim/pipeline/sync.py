@@ -47,8 +47,9 @@ def add_sync(
     hazards = list(_hazards(flow, copies, step))
     planner.place_awaits([hazard for hazard in hazards if hazard.route is Route.BULK])
     if not only_awaits:
-        landed = planner.place_waits([hazard for hazard in hazards if hazard.route is Route.COPY])
-        planner.place_barriers(landed | {hazard: hazard.start + 1 for hazard in hazards if hazard.route is None})
+        landed = planner.choose_waits([hazard for hazard in hazards if hazard.route is Route.COPY])
+        barriers = planner.place_barriers(landed | {h: h.start + 1 for h in hazards if h.route is None})
+        planner.place_waits({hazard: barriers[hazard] for hazard in landed})
     return list(planner.result())
 
 
@@ -116,6 +117,7 @@ class _Planner:
         self.commits = [place for place, item in enumerate(step) if isinstance(item, Commit)]
         self.written_barriers = [place for place, item in enumerate(step) if isinstance(item, Barrier)]
         self.gaps: dict[int, dict[Instruction, Need]] = defaultdict(dict)
+        self.waits: dict[int, Wait] = {}
 
     def place_awaits(self, hazards: list[_Hazard]) -> None:
         first_use: dict[int, _Hazard] = {}
@@ -128,7 +130,7 @@ class _Planner:
                 tile = load.tile + steps * self.tiles_per_step
                 self.gaps[hazard.end][Await(load.op, load.lead + steps, tile)] = Need(tile, tile)
 
-    def place_waits(self, hazards: list[_Hazard]) -> dict[_Hazard, int]:
+    def choose_waits(self, hazards: list[_Hazard]) -> dict[_Hazard, int]:
         """Cover each copy with a wait, and return the first gap in which its data has landed.
 
         A wait is a pair: the last group that it lands, and its gap. Groups land in order, so it covers earlier ones.
@@ -147,13 +149,16 @@ class _Planner:
         derived = self.fewest_waits(
             (group, self.reusing_barrier(group, gap)) for group, gap in self.fewest_waits(wanted)
         )
-        waits = {gap % self.size: Wait(self.commits_before(gap) - group - 1) for group, gap in derived}
+        self.waits = {gap % self.size: Wait(self.commits_before(gap) - group - 1) for group, gap in derived}
         landing = self.by_group(written + derived)
-        landed = {hazard: landing(self.commits_before(hazard.start)) for hazard in hazards}
-        for hazard, gap in landed.items():
-            if wait := waits.get(gap % self.size):
-                self.serve(gap, wait, hazard)
-        return landed
+        return {hazard: landing(self.commits_before(hazard.start)) for hazard in hazards}
+
+    def place_waits(self, barriers: Mapping[_Hazard, int]) -> None:
+        """Each copy relies on the last wait before its barrier. An earlier one would stall a prologue for nothing."""
+        gaps = sorted(self.waits)
+        for hazard, barrier in barriers.items():
+            if (gap := self.latest(gaps, hazard.start + 1, barrier)) is not None:
+                self.serve(gap, self.waits[gap % self.size], hazard)
 
     def by_group(self, waits: Iterable[tuple[int, int]]) -> _Earliest:
         return _Earliest(waits, len(self.commits), self.size)
@@ -167,18 +172,19 @@ class _Planner:
         barrier = self.latest(self.written_barriers, steps * self.size + self.commits[index], gap - 1)
         return gap if barrier is None else barrier
 
-    def place_barriers(self, earliest: Mapping[_Hazard, int]) -> None:
-        """Put a barrier in each hazard's stretch, which runs from the gap in `earliest` to the one before its end."""
-        stretches = {
-            hazard: (start, hazard.end)
-            for hazard, start in earliest.items()
-            if self.latest(self.written_barriers, start, hazard.end - 1) is None
-        }
-        barriers = self.fewest_barriers(list(stretches.values())) if stretches else []
-        for hazard, (start, end) in stretches.items():
-            position = self.latest(barriers, start, end)
-            assert position is not None
-            self.serve(position, Barrier(), hazard)
+    def place_barriers(self, earliest: Mapping[_Hazard, int]) -> dict[_Hazard, int]:
+        """Put a barrier in each hazard's stretch, from the gap in `earliest` to its end, and return where it stands."""
+        found = {hazard: self.latest(self.written_barriers, gap, hazard.end - 1) for hazard, gap in earliest.items()}
+        stretches = [(earliest[hazard], hazard.end) for hazard, position in found.items() if position is None]
+        barriers = self.fewest_barriers(stretches) if stretches else []
+        positions = {}
+        for hazard, position in found.items():
+            if position is None:
+                position = self.latest(barriers, earliest[hazard], hazard.end)
+                assert position is not None
+                self.serve(position, Barrier(), hazard)
+            positions[hazard] = position
+        return positions
 
     def fewest_barriers(self, stretches: list[tuple[int, int]]) -> list[int]:
         """One must lie in the shortest stretch. Given that one, each of the rest is best put as late as it can be."""
@@ -215,5 +221,6 @@ class _Planner:
 
     def result(self) -> Iterator[Placed]:
         for place, item in enumerate(self.step):
-            yield from map(Placed._make, self.gaps[place].items())
+            syncs = sorted(self.gaps[place], key=lambda sync: isinstance(sync, Barrier))
+            yield from (Placed(sync, self.gaps[place][sync]) for sync in syncs)
             yield Placed(item, Need(item.tile, item.tile) if isinstance(item, Run) else None)

@@ -45,6 +45,12 @@ def test_a_ring_leaves_the_later_tiles_in_flight():
     assert [outline(step) for step in program.epilogue] == [[Commit(), Commit(), Wait(4), Barrier(), 2, 3, 4]] * 2
 
 
+def test_a_shallow_channels_waits_do_not_hold_up_a_deep_channels_prologue():
+    program = ring(depth={A: 2, B: 6}).program()
+    assert Wait(2) in program.steady
+    assert {type(item) for step in program.prologue for item in step} == {Run, Commit}
+
+
 def test_registers_need_no_sync_and_bulk_loads_no_barrier_after_their_wait():
     assert outline(direct(depth=3).program().steady) == [0, 1, 2]
     assert outline(bulk_ring(depth=3).program().steady) == [Barrier(), 0, 1, Await(1, 0, 0), 2, Await(0, 0, 0), 3, 4]
