@@ -13,12 +13,14 @@ _LDS_TILING = Tiling(rows=16, threads=256, tile_k=128)
 _BULK_TILING = Tiling(rows=4, threads=256, tile_k=1024)
 
 
-def direct(tiling: Tiling = _DIRECT_TILING, depth: Depth = 1, compute: GemvOp = GemvOp.FMA) -> Schedule:
-    """From DRAM straight to registers."""
+def direct(
+    tiling: Tiling = _DIRECT_TILING, depth: Depth = 1, compute: GemvOp = GemvOp.FMA, slices: int = 1
+) -> Schedule:
+    """From DRAM straight to registers. More `slices` leave fewer threads along K, each with more loads in flight."""
     with PipelineBody() as b:
         b.load(GemvOp.LOAD_REG, ch=B)
         b.load(GemvOp.LOAD_REG, ch=A)
-        b.compute(compute)
+        b.fan(slices, compute)
         return Schedule(b.done(), tiling, depth, name="direct")
 
 

@@ -1,14 +1,15 @@
 """A GEMV body together with its tiling, depth and order."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from enum import IntEnum
 
 from pipelens.sim.gemv.ops import B, GemvOp, gemv_dataflow
 from pipelens.sim.pipeline.dependencies import Depth
 from pipelens.sim.pipeline.lowering import Scheduled, arrange, lower
 from pipelens.sim.pipeline.ops import OpDesc, whole_number
-from pipelens.sim.pipeline.program import GridRelease, GridWait, Program, Run, Step
+from pipelens.sim.pipeline.program import GridRelease, GridWait, Prefetch, Program, Run, Step
+from pipelens.sim.pipeline.verifier import verify
 
 WARP = 32
 
@@ -41,20 +42,22 @@ class Tiling:
     """Blocks that share K, as one cluster, and add up their sums through each other's LDS."""
     vector: int | None = None
     """Weights in one thread's load. The default fills 16 bytes."""
+    prefetch_k: int = 0
+    """With constant weights: how much more of K a block asks L2 for, beyond what it loads before the PDL wait."""
 
     def __post_init__(self) -> None:
         limits = {"rows": 4096, "threads": 1024, "tile_k": 2**20, "tile_m": 16, "split_k": 8}
         for name, most in limits.items():
             object.__setattr__(self, name, whole_number(f"a tiling's {name}", getattr(self, name), 1, most))
+        object.__setattr__(self, "prefetch_k", whole_number("a tiling's prefetch_k", self.prefetch_k, 0, 2**20))
         if self.threads % WARP:
             raise ValueError(f"a tiling's threads must be a multiple of {WARP}, not {self.threads}")
         if self.vector is not None and whole_number("a tiling's vector", self.vector, 1) not in (1, 2, 4, 8, 16):
             raise ValueError(f"a tiling's vector must be 1, 2, 4, 8 or 16, not {self.vector}")
 
     def __str__(self) -> str:
-        extras = {"tile_m": self.tile_m > 1, "split_k": self.split_k > 1, "vector": self.vector is not None}
-        names = ["rows", "threads", "tile_k", *(name for name, shown in extras.items() if shown)]
-        return " ".join(f"{name}={getattr(self, name)}" for name in names)
+        shown = (field.name for field in fields(self) if getattr(self, field.name) != field.default)
+        return " ".join(f"{name}={getattr(self, name)}" for name in shown)
 
 
 class Schedule:
@@ -131,8 +134,14 @@ class Schedule:
         early = bool(constant_weights) and level in (PDLLevel.ON, PDLLevel.OVERLAP_AT_BEGINNING)
         if (level, early) not in self._programs:
             plain = lower(self._flow, self._placement, self._copies, derive_sync=self._derive_sync, peel=int(early))
-            self._programs[level, early] = _with_pdl(plain, level, early)
+            self._programs[level, early] = _with_pdl(plain, level, early, self._tiling.prefetch_k > 0)
         return self._programs[level, early]
+
+    def require_race_free(self) -> None:
+        """Refuse a schedule whose own order, waits and barriers are wrong. Derived ones need no check."""
+        errors = [] if self._derive_sync else [finding for finding in verify(self.program()) if finding.is_error]
+        if errors:
+            raise ValueError(f"{self._name} has a race, so it was not run: {errors[0]}")
 
     def __str__(self) -> str:
         depths = self.depth
@@ -143,7 +152,7 @@ class Schedule:
         return f"<Schedule {self}>"
 
 
-def _with_pdl(program: Program, level: PDLLevel, early_weights: bool) -> Program:
+def _with_pdl(program: Program, level: PDLLevel, early_weights: bool, prefetch: bool) -> Program:
     if level is PDLLevel.OFF:
         return program
     gate: Step = () if level is PDLLevel.NO_WAIT_OVERLAP_AT_END else (GridWait(),)
@@ -162,5 +171,9 @@ def _with_pdl(program: Program, level: PDLLevel, early_weights: bool) -> Program
         if isinstance(item, Run) and flow.effects[item.op].route and flow.ops[item.op].channel != B
     )
     prologue = list(program.prologue)
+    if prefetch:
+        before = enumerate((*prologue[:number], prologue[number][:place]), -len(prologue))
+        loaded = [program.tile_of(item, step) for step, items in before for item in items if isinstance(item, Run)]
+        gate = (Prefetch(B, max(loaded, default=-1) + 1), *gate)
     prologue[number] = (*prologue[number][:place], *gate, *prologue[number][place:])
     return replace(program, prologue=tuple(prologue), constant_channels=frozenset({B}))

@@ -80,11 +80,19 @@ class GridRelease:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """Ask L2 for a constant channel's data from `first_tile` on. It is a hint: nothing waits for it or reads it."""
+
+    channel: int
+    first_tile: int
+
+
+@dataclass(frozen=True)
 class Reduce:
     """Add up the threads' accumulators and store the result. It has its own LDS, and its own barrier."""
 
 
-Instruction = Run | Commit | Wait | Await | Barrier | GridWait | GridRelease | Reduce
+Instruction = Run | Commit | Wait | Await | Barrier | GridWait | GridRelease | Prefetch | Reduce
 Step = tuple[Instruction, ...]
 
 

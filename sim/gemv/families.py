@@ -1,0 +1,133 @@
+"""Families of schedules, sized to a problem. The simulator picks among them; nothing here knows any one shape."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from pipelens.sim.gemv.builtin import BUILTIN, direct, ring
+from pipelens.sim.gemv.layout import MMA_LANES, suits_tensor_cores
+from pipelens.sim.gemv.limits import HOPPER
+from pipelens.sim.gemv.ops import GemvOp
+from pipelens.sim.gemv.plan import ceil_div
+from pipelens.sim.gemv.problem import ELEMENT_BYTES, VECTOR_BYTES, Problem
+from pipelens.sim.gemv.schedule import WARP, PDLLevel, Schedule, Tiling
+from pipelens.sim.machine import Machine
+
+_PREFETCH_BYTES = 16384
+"""For each block. Much more, over all resident blocks, would push weights out of L2 before they are read."""
+_MAX_FMA_M = 4
+
+
+def warp_per_output(problem: Problem, vector: int | None = None) -> Schedule:
+    """GEMV_KERNEL, with `vector` 1, and GEMV_KERNEL_VECTOR."""
+    step = WARP * (vector or _vector(problem))
+    loads = min(8, ceil_div(problem.k, step))
+    return direct(Tiling(rows=4, threads=4 * WARP, tile_k=loads * step, vector=vector), slices=loads)
+
+
+def warp_per_k() -> Schedule:
+    """GEVM_KERNEL: a lane for each of 32 columns, and the 32 warps take the rows of K in turn."""
+    return direct(Tiling(rows=WARP, threads=WARP * WARP, tile_k=8 * WARP, vector=1), slices=8)
+
+
+def thread_per_output() -> Schedule:
+    """MATMUL_NAIVE."""
+    return direct(Tiling(rows=128, threads=128, tile_k=16, vector=1), slices=16)
+
+
+def fastest(problem: Problem, machine: Machine) -> list[Schedule]:
+    """What `gemv_gpu` chooses from."""
+    if not problem.transpose_b:
+        return along_n(problem, machine)
+    if problem.m == 1 or not suits_tensor_cores(problem):
+        return along_k(problem, machine, min(problem.m, _MAX_FMA_M))
+    return on_tensor_cores(problem, machine)
+
+
+def along_k(problem: Problem, machine: Machine, tile_m: int) -> list[Schedule]:
+    """B stored (N, K): the threads of a block share K, each with a few 16-byte loads in flight."""
+    vector, tilings = _vector(problem), {}
+    early = problem.constant_weights and problem.pdl_level is PDLLevel.OVERLAP_AT_BEGINNING
+    for own_rows, loads, most in product((1, 2, 4, 8), (1, 2, 4), (128, 256, 512)):
+        if not (1 if tile_m > _MAX_FMA_M else 2) <= own_rows * loads <= 8:
+            continue
+        for split in _splits(problem, machine, ceil_div(problem.n, own_rows), 4 * most * vector):
+            lanes = _even_share(ceil_div(problem.k, vector * loads * split), most)
+            groups = max(1, 128 // lanes) if lanes <= 64 else 1
+            rows, tile_k = groups * own_rows, lanes * loads * vector
+            ahead = early and problem.k > tile_k * split
+            prefetch = _PREFETCH_BYTES // (rows * ELEMENT_BYTES[problem.b_dtype]) if ahead else 0
+            tiling = Tiling(rows, groups * lanes, tile_k, tile_m=tile_m, split_k=split, prefetch_k=prefetch)
+            tilings[tiling] = loads if groups > 1 else 1
+    return [direct(tiling, slices=slices) for tiling, slices in tilings.items()]
+
+
+def along_n(problem: Problem, machine: Machine) -> list[Schedule]:
+    """B stored (K, N): a block owns a band of columns, and a cluster shares K so that the bands can be wide."""
+    vector, tile_m, tilings = _vector(problem), min(problem.m, _MAX_FMA_M), []
+    for groups, (threads, loads) in product((2, 4, 8, 16, 32), ((256, 8), (512, 8), (256, 4))):
+        rows, lanes = groups * vector, threads // groups
+        if groups > 2 and rows >= 2 * problem.n:
+            continue
+        for split in _splits(problem, machine, ceil_div(problem.n, rows) // 4, lanes * loads // 2):
+            tiles = ceil_div(problem.k, split * lanes * loads)
+            tile_k = lanes * ceil_div(problem.k, split * lanes * tiles)
+            tilings.append(Tiling(rows, threads, tile_k, tile_m=tile_m, split_k=split))
+    return [direct(tiling) for tiling in dict.fromkeys(tilings)]
+
+
+def on_tensor_cores(problem: Problem, machine: Machine) -> list[Schedule]:
+    """B stored (N, K), and up to 16 rows of A a block: through registers, or through a ring of asynchronous copies."""
+    step, plain, rings = MMA_LANES * _vector(problem), [], []
+    for rows, most_warps in ((8, 8), (8, 16), (16, 4), (16, 8), (16, 16)):
+        for split in _splits(problem, machine, ceil_div(problem.n, rows), 16 * step):
+            warps = _even_share(WARP * ceil_div(problem.k, 4 * step * split), WARP * most_warps) // WARP
+            plain.append(Tiling(rows, WARP * warps, 4 * step * warps, split_k=split))
+    for rows, warps, passes in ((16, 4, 4), (32, 8, 2), (32, 4, 2)):
+        for split in _splits(problem, machine, ceil_div(problem.n, rows) // 2, 32 * step):
+            rings.append(Tiling(rows, WARP * warps, passes * step * warps, split_k=split))
+    schedules = [direct(tiling, compute=GemvOp.MMA) for tiling in dict.fromkeys(plain)]
+    return schedules + [ring(tiling, 4, GemvOp.MMA) for tiling in rings]
+
+
+def everything(problem: Problem, machine: Machine) -> list[Schedule]:
+    """What `pipelens tune` ranks: the fastest family, and each built-in body over depths and tilings."""
+    return [
+        *fastest(problem, machine),
+        *(schedule for make in BUILTIN.values() for schedule in variations(make(), problem)),
+    ]
+
+
+def variations(schedule: Schedule, problem: Problem) -> Iterator[Schedule]:
+    """One body over a range of depths and tilings. Those that cannot serve `problem` are for the caller to drop."""
+    vector, tile_m = _vector(problem), min(problem.m, _MAX_FMA_M)
+    if problem.transpose_b:
+        shapes = [(rows, 256, vectors * vector) for rows, vectors in ((16, 16), (16, 32), (8, 64), (8, 128), (2, 256))]
+    else:
+        shapes = [(groups * vector, 256, tile_k) for groups, tile_k in ((4, 128), (8, 64), (8, 128), (16, 64))]
+    tilings = dict.fromkeys([schedule.tiling, *(Tiling(*shape, tile_m=tile_m) for shape in shapes)])
+    for tiling, depth in product(tilings, (1, 2, 4, 8)):
+        if depth == 1 or depth * tiling.tile_k <= problem.k:
+            yield schedule.replace(tiling=tiling, depth=depth)
+
+
+def _vector(problem: Problem) -> int:
+    return VECTOR_BYTES // ELEMENT_BYTES[problem.b_dtype]
+
+
+def _even_share(pieces: int, most: int) -> int:
+    """How many lanes, at most `most`, share `pieces` in few rounds with little left over."""
+    if pieces <= WARP:
+        return 1 << (pieces - 1).bit_length()
+    fewest = ceil_div(pieces, most)
+    options = [(WARP * ceil_div(pieces, WARP * rounds), rounds) for rounds in range(fewest, 2 * fewest)[:8]]
+    return min(options, key=lambda option: option[0] * option[1])[0]
+
+
+def _splits(problem: Problem, machine: Machine, blocks: int, least_k: int) -> list[int]:
+    """The splits of K worth trying: those that leave each block `least_k`, while the grid is small."""
+    most = 8 if machine.capability >= HOPPER else 1
+    sms = machine.sm.count
+    return [
+        1,
+        *(split for split in (2, 4, 8) if split <= most and blocks * split <= 4 * sms and problem.k >= split * least_k),
+    ]

@@ -1,0 +1,125 @@
+"""The product to compute, and the conditions under which its kernel runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import gcd
+from numbers import Integral
+
+from pipelens.sim.gemv.schedule import PDLLevel
+
+ELEMENT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}
+VECTOR_BYTES = 16
+MAX_EXTENT = 2**31 - 2**24
+"""Indices are 32-bit and offsets 64-bit; the margin leaves room for the last tile's overhang."""
+
+Shape = tuple[int, int, int]
+
+
+def as_shape(shape: Sequence[int] | str) -> Shape:
+    """Return (M, N, K), from three numbers or from text such as `1,4096,4096`."""
+    values: Sequence[object] = shape if isinstance(shape, Sequence) else ()
+    if isinstance(shape, str):
+        values = [int(part) if part.strip().isdecimal() and len(part) < 30 else None for part in shape.split(",")]
+    numbers = [int(value) for value in values if isinstance(value, Integral) and not isinstance(value, bool)]
+    if len(values) != 3 or len(numbers) != 3 or min(numbers) < 1:
+        raise ValueError(f"a shape must be three positive integers M,N,K, such as 1,4096,4096, not {shape!r}")
+    if max(numbers) > MAX_EXTENT:
+        raise ValueError(f"each of M, N and K may be at most {MAX_EXTENT}, so the shape {shape!r} is too large")
+    return numbers[0], numbers[1], numbers[2]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """C[M, N] = A[M, K] x B, with B stored (N, K) if `transpose_b`, and (K, N) otherwise."""
+
+    m: int
+    n: int
+    k: int
+    a_dtype: str = "bf16"
+    b_dtype: str = "bf16"
+    out_dtype: str = "bf16"
+    transpose_b: bool = True
+    pdl_level: PDLLevel = PDLLevel.OFF
+    constant_weights: bool = False
+    weights_in_l2: bool = False
+    a_alignment: int = VECTOR_BYTES
+    """The power of two, in bytes and at most 16, that divides A's address and row stride."""
+    b_alignment: int = VECTOR_BYTES
+
+    def __post_init__(self) -> None:
+        as_shape(self.shape)
+        for dtype in (self.a_dtype, self.b_dtype, self.out_dtype):
+            if dtype not in ELEMENT_BYTES:
+                raise ValueError(f"unknown type {dtype!r}: use one of {', '.join(ELEMENT_BYTES)}")
+
+    @classmethod
+    def of(
+        cls,
+        shape: Sequence[int] | str,
+        dtype: str = "bf16",
+        *,
+        transpose_b: bool = True,
+        pdl_level: PDLLevel = PDLLevel.OFF,
+        constant_weights: bool = False,
+        weights_in_l2: bool = False,
+    ) -> "Problem":
+        """The problem for weights of type `dtype`. A and C have that type too, but bf16 beside fp8 weights."""
+        other = "bf16" if dtype == "fp8" else dtype
+        level = PDLLevel(pdl_level)
+        return cls(*as_shape(shape), other, dtype, other, transpose_b, level, constant_weights, weights_in_l2)
+
+    @property
+    def shape(self) -> Shape:
+        """(M, N, K)."""
+        return self.m, self.n, self.k
+
+    @property
+    def a_bytes(self) -> int:
+        """The size of A."""
+        return self.m * self.k * ELEMENT_BYTES[self.a_dtype]
+
+    @property
+    def b_bytes(self) -> int:
+        """The size of B."""
+        return self.n * self.k * ELEMENT_BYTES[self.b_dtype]
+
+    @property
+    def c_bytes(self) -> int:
+        """The size of C."""
+        return self.m * self.n * ELEMENT_BYTES[self.out_dtype]
+
+    @property
+    def a_piece_bytes(self) -> int:
+        """The widest load from A that is aligned, and either all inside a row or all outside."""
+        return gcd(self.a_alignment, self.k * ELEMENT_BYTES[self.a_dtype])
+
+    @property
+    def b_piece_bytes(self) -> int:
+        """The same for B."""
+        return gcd(self.b_alignment, (self.k if self.transpose_b else self.n) * ELEMENT_BYTES[self.b_dtype])
+
+    def exchanged(self) -> "Problem":
+        """For N = 1, the same product transposed, so that the matrix A takes the place of the weights."""
+        return replace(
+            self,
+            m=self.n,
+            n=self.m,
+            a_dtype=self.b_dtype,
+            b_dtype=self.a_dtype,
+            transpose_b=True,
+            constant_weights=False,
+            a_alignment=self.b_alignment,
+            b_alignment=self.a_alignment,
+        )
+
+    def __str__(self) -> str:
+        types = self.b_dtype if self.a_dtype == self.b_dtype else f"{self.a_dtype} x {self.b_dtype}"
+        notes = [
+            f"{self.m},{self.n},{self.k} {types}",
+            f"into {self.out_dtype}" if self.out_dtype != self.a_dtype else "",
+            "" if self.transpose_b else "B stored (K, N)",
+            f"PDL {self.pdl_level.name}" if self.pdl_level else "",
+            "constant weights" if self.constant_weights else "",
+            "weights in L2" if self.weights_in_l2 else "",
+        ]
+        return ", ".join(filter(None, notes))

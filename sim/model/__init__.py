@@ -1,0 +1,1 @@
+"""The physical model of a GEMV kernel on a GPU, on SimPy."""

@@ -1,0 +1,125 @@
+"""How a launch sits on a machine: its occupancy, which caches hold its operands, and the bytes that it moves."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pipelens.sim.gemv.ops import A, B, GemvOp
+from pipelens.sim.gemv.plan import Plan, ceil_div
+from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.registers import blocks_wanted
+from pipelens.sim.machine import Machine
+from pipelens.sim.pipeline.buffers import Access, Space
+from pipelens.sim.result import Traffic
+
+_REGISTERS_ASSUMED = 65536
+
+
+def stays_in_l2(problem: Problem, machine: Machine) -> bool:
+    """Whether the weights are in L2 when the kernel starts: they must have been asked to be, and fit."""
+    return problem.weights_in_l2 and problem.a_bytes + problem.b_bytes <= machine.l2.bytes
+
+
+def bandwidth_bound_us(problem: Problem, machine: Machine) -> float:
+    """The time to read A and B once, from DRAM or, for weights that stay there, from L2."""
+    source = machine.l2 if stays_in_l2(problem, machine) else machine.dram
+    return (problem.a_bytes + problem.b_bytes) / source.bandwidth_gb_s / 1e3
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A plan on a machine."""
+
+    plan: Plan
+    machine: Machine
+    resident: int
+    """Blocks that an SM holds at once."""
+    limit: str
+    """What keeps it from holding more."""
+    l1_bytes: int
+
+    @classmethod
+    def of(cls, plan: Plan, machine: Machine) -> "Footprint":
+        """Work out the occupancy."""
+        per_block = plan.lds_bytes + machine.lds.reserved_bytes
+        limits = {
+            "threads": machine.sm.threads // plan.tiling.threads,
+            "block slots": machine.sm.blocks,
+            "registers": blocks_wanted(plan) * machine.sm.registers // _REGISTERS_ASSUMED,
+            "LDS": machine.lds.bytes // max(per_block, 1),
+        }
+        limit = min(limits, key=limits.__getitem__)
+        if not limits[limit]:
+            raise ValueError(f"an SM of {machine.name} has too few {limit} for one block of {plan.schedule}")
+        return cls(plan, machine, limits[limit], limit, machine.lds.with_l1_bytes - limits[limit] * per_block)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """Blocks that the busiest SM runs in all."""
+        return ceil_div(self.plan.blocks, self.machine.sm.count)
+
+    @property
+    def weights_cached(self) -> bool:
+        """Whether the weights come from L2."""
+        return stays_in_l2(self.plan.problem, self.machine)
+
+    def l2_share(self, op: int) -> float:
+        """The share of a load's bytes that comes from L2, and not from L1, where an SM's blocks share A."""
+        plan, description = self.plan, self.plan.program.flow.ops[op]
+        if description.channel == B or description.tag != GemvOp.LOAD_REG or plan.problem.a_bytes > self.l1_bytes:
+            return 1.0
+        distinct = plan.m_blocks * plan.tiling.split_k
+        return min(1.0, distinct * self.machine.sm.count / plan.blocks)
+
+    def dram_share(self, channel: int) -> float:
+        """The share of a channel's loads that comes from DRAM: each byte once, whichever block asks first."""
+        if self.weights_cached:
+            return 0.0
+        return 1 / (self.plan.m_blocks if channel == B else ceil_div(self.plan.problem.n, self.plan.tiling.rows))
+
+    def bytes_of(self, access: Access, tile: int) -> int:
+        """The bytes that exist in this slice of this tile, summed over all blocks."""
+        plan, operand = self.plan, self.plan.operands[access.buffer.channel]
+        cells, cell_k = plan.cells_of(access), plan.tiling.tile_k // plan.layout.cells
+        starts = ((rank * plan.tiles + tile) * plan.tiling.tile_k for rank in range(plan.tiling.split_k))
+        k = sum(max(0, min(plan.problem.k - start, cells.stop * cell_k) - cells.start * cell_k) for start in starts)
+        return k * self._elements_per_k(access.buffer.channel) * operand.element_bytes
+
+    def _elements_per_k(self, channel: int) -> int:
+        plan = self.plan
+        if channel == B:
+            return plan.problem.n * plan.m_blocks
+        return plan.problem.m * ceil_div(plan.problem.n, plan.tiling.rows)
+
+    def accesses(self, op: int) -> Iterator[tuple[Access, int]]:
+        """What an op reads and writes, and how many times over: each team of threads has its own A in registers."""
+        effect = self.plan.program.flow.effects[op]
+        for access in filter(None, (*effect.reads, effect.write)):
+            for_teams = Space.REGISTERS in (access.buffer.space, effect.write and effect.write.buffer.space)
+            yield access, self.plan.layout.teams if access.buffer.channel == A and for_teams else 1
+
+    def traffic(self) -> Traffic:
+        """Count the bytes of one launch."""
+        plan, flow, problem = self.plan, self.plan.program.flow, self.plan.problem
+        sums = plan.blocks * (plan.lds_offsets["tokens"] - plan.lds_offsets["sums"])
+        l2, lds_read, lds_written, registers = 0.0, sums, sums, 0
+        for op, effect in enumerate(flow.effects):
+            for access, times in self.accesses(op):
+                size = self.total_bytes(access, flow.tiles[op] % flow.tiles_per_iteration)
+                l2 += size * self.l2_share(op) if effect.route else 0
+                if access.buffer.space is not Space.LDS:
+                    registers += times * size
+                elif access == effect.write:
+                    lds_written += size
+                else:
+                    lds_read += times * size
+        dram = 0 if self.weights_cached else problem.a_bytes + problem.b_bytes
+        return Traffic(dram, problem.c_bytes, round(l2), lds_read, lds_written, registers)
+
+    def total_bytes(self, access: Access, first: int) -> int:
+        """`bytes_of`, summed over every tile from `first` that an op serves."""
+        plan, span = self.plan, self.plan.program.flow.tiles_per_iteration
+        # Only two tiles of a block can differ from the one before: where K ends, and the one after it.
+        edge = plan.problem.k // plan.tiling.tile_k % plan.tiles
+        stretches = (range(edge), range(edge, edge + 1), range(edge + 1, plan.tiles))
+        served = (range(part.start + (first - part.start) % span, part.stop, span) for part in stretches)
+        return sum(len(tiles) * self.bytes_of(access, tiles[0]) for tiles in served if tiles)

@@ -1,0 +1,234 @@
+"""A block's life as a list of actions, with each wait tied to the loads that it waits for.
+
+All blocks of a launch follow the same script. Instructions that need nothing outside the SM are merged into one
+action, since the time goes into events.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from math import log2
+from typing import NamedTuple
+
+from pipelens.sim.gemv.ops import B
+from pipelens.sim.gemv.plan import LINE_BYTES
+from pipelens.sim.model.footprint import Footprint
+from pipelens.sim.model.instructions import Cost, Costs
+from pipelens.sim.pipeline.buffers import Buffer, Route, Space
+from pipelens.sim.pipeline.program import (
+    Await,
+    Barrier,
+    Commit,
+    Event,
+    GridRelease,
+    GridWait,
+    Phase,
+    Prefetch,
+    Reduce,
+    Ref,
+    Run,
+    Wait,
+)
+
+_PAGE_BYTES = 4096
+"""A contiguous stretch longer than this lies in several DRAM pages, which answer independently."""
+
+
+@dataclass(slots=True)
+class Work:
+    """Instructions that keep the SM busy. Times are in nanoseconds."""
+
+    latency: float = 0.0
+    issue: float = 0.0
+    lds: float = 0.0
+    tensor: float = 0.0
+    overlaps_arrival: bool = True
+    """With no barrier, a warp starts when its own data arrives, while others still wait."""
+    parts: list[tuple[Event | None, float]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Load:
+    """Bytes that one block asks for."""
+
+    number: int
+    event: Event
+    l2_bytes: float
+    """What travels from L2 to the SM."""
+    dram_bytes: float
+    dram_cost_bytes: float
+    """The same, with the overhead of each stretch."""
+    extra_ns: float
+    """Latency beyond that of a single load."""
+    misses: bool
+    """Whether it waits for DRAM."""
+    after: int | None = None
+    """The prefetch that brings some of its data."""
+    takes_l1: bool = True
+
+
+class Need(NamedTuple):
+    """Stall until these loads have landed."""
+
+    loads: tuple[int, ...]
+    event: Event
+
+
+Action = Work | Load | Need | Phase | GridWait | GridRelease
+
+
+def write_script(footprint: Footprint, costs: Costs, skipped_steps: int = 0) -> list[Action]:
+    """The actions of a block, with `skipped_steps` fewer steps in its steady state."""
+    writer = _Writer(footprint, costs, skipped_steps)
+    program = footprint.plan.program
+    phase = Phase.PROLOGUE
+    writer.actions.append(phase)
+    writer.work(costs.set_up)
+    if footprint.plan.bulk_loads:
+        writer.work(costs.barrier)
+    for step_phase, step, instructions in program.steps(writer.tiles):
+        if step_phase is not phase:
+            phase = step_phase
+            writer.actions.append(phase)
+        for instruction in instructions:
+            if program.runs(instruction, step, writer.tiles):
+                writer.add(Event(phase, step, instruction))
+        if phase is Phase.STEADY and writer.tiles > 1:
+            writer.work(costs.loop)
+    return writer.actions
+
+
+class _Writer:
+    def __init__(self, footprint: Footprint, costs: Costs, skipped_steps: int) -> None:
+        self.footprint, self.costs, self.plan, self.machine = footprint, costs, footprint.plan, footprint.machine
+        self.program = self.plan.program
+        self.skipped_tiles = skipped_steps * self.program.flow.tiles_per_iteration
+        self.tiles = self.plan.tiles - self.skipped_tiles
+        self.actions: list[Action] = []
+        self.count = 0
+        self.open_group: list[int] = []
+        self.groups: list[list[int]] = []
+        self.bulk: dict[tuple[int, int], int] = {}
+        self.in_registers: dict[tuple[Buffer, int], list[tuple[range, int]]] = defaultdict(list)
+        self.prefetch: tuple[int, range] | None = None
+        self.op_costs: dict[int, Cost] = {}
+        self.block_waits = any(isinstance(item, Barrier) for item in self.program.steady)
+
+    def add(self, event: Event) -> None:
+        match event.instruction:
+            case Run() as run:
+                self.run(run, event)
+            case Commit():
+                self.groups.append(self.open_group)
+                self.open_group = []
+            case Wait(pending=pending):
+                landing = max(0, len(self.groups) - pending)
+                self.need([load for group in self.groups[:landing] for load in group], event)
+                del self.groups[:landing]
+            case Await(op=op) as token:
+                self.need([self.bulk.pop((op, self.program.tile_of(token, event.step)))], event)
+            case Barrier():
+                self.work(self.costs.barrier, event).overlaps_arrival = False
+            case Prefetch() as prefetch:
+                self.add_prefetch(prefetch, event)
+            case Reduce():
+                for cost in self.costs.reduction():
+                    self.work(cost, event)
+            case GridWait() | GridRelease() as gate:
+                self.actions.append(gate)
+
+    def work(self, cost: Cost, event: Event | None = None) -> Work:
+        if not isinstance(work := self.actions[-1], Work):
+            self.actions.append(work := Work())
+        ns = 1 / self.machine.sm.clock_ghz
+        work.latency += cost.latency * ns
+        work.issue += cost.issue * ns
+        work.lds += cost.lds * ns
+        work.tensor += cost.tensor * ns
+        work.parts.append((event, cost.latency))
+        return work
+
+    def need(self, loads: list[int], event: Event) -> None:
+        if loads:
+            self.actions.append(Need(tuple(loads), event))
+
+    def run(self, run: Run, event: Event) -> None:
+        self.need([load for ref in run.reads for load in self.take_loads(ref, event.step)], event)
+        if run.op not in self.op_costs:
+            self.op_costs[run.op] = self.costs.of(run)
+        route = self.program.flow.effects[run.op].route
+        if route is None or run.write is None:
+            self.work(self.op_costs[run.op], event)
+            return
+        # Loads that follow each other leave together, once the last has been issued.
+        together: list[Action] = []
+        while isinstance(self.actions[-1], Load):
+            together.insert(0, self.actions.pop())
+        self.work(self.op_costs[run.op])
+        load = self.load(run, run.write, route, event)
+        self.actions += [*together, load]
+        if route is Route.COPY:
+            self.open_group.append(load.number)
+        elif route is Route.BULK:
+            self.bulk[run.op, self.program.tile_of(run, event.step)] = load.number
+        else:
+            place = run.write.access.buffer, self.program.slot_of(run.write, event.step)
+            self.in_registers[place].append((self.plan.cells_of(run.write.access), load.number))
+
+    def take_loads(self, ref: Ref, step: int) -> list[int]:
+        """The loads into these registers that nothing has waited for yet."""
+        place = ref.access.buffer, self.program.slot_of(ref, step)
+        if not self.in_registers.get(place):
+            return []
+        cells, pending = self.plan.cells_of(ref.access), self.in_registers[place]
+        taken = [number for written, number in pending if written.start < cells.stop and cells.start < written.stop]
+        pending[:] = [entry for entry in pending if entry[1] not in taken]
+        return taken
+
+    def load(self, run: Run, target: Ref, route: Route, event: Event) -> Load:
+        plan, footprint, channel = self.plan, self.footprint, target.access.buffer.channel
+        operand, tile = plan.operands[channel], self.program.tile_of(run, event.step)
+        # The steps that are skipped are the middle ones, so a ragged last tile stays ragged.
+        true_tile = tile + self.skipped_tiles * (2 * tile >= self.tiles)
+        size = footprint.bytes_of(target.access, true_tile) / plan.blocks
+        cells, cell_k = plan.cells_of(target.access), plan.tiling.tile_k // plan.layout.cells
+        first_k, length = true_tile * plan.tiling.tile_k + cells.start * cell_k, len(cells) * cell_k
+        after, fresh = None, 1.0
+        if self.prefetch and channel == B:
+            number, ahead = self.prefetch
+            if shared := len(range(max(first_k, ahead.start), min(first_k + length, ahead.stop))):
+                after, fresh = number, 1 - shared / length
+        stretch = (length if operand.k_contiguous else operand.outer) * operand.element_bytes
+        dram_bytes = size * fresh * footprint.dram_share(channel)
+        misses = channel == B and dram_bytes > 0
+        extra = self.machine.l2.bulk_ns if route is Route.BULK else 0.0
+        if misses:
+            stretches = size / min(stretch, _PAGE_BYTES)
+            if target.access.buffer.space is Space.REGISTERS and not self.block_waits and plan.tiles > 1:
+                stretches = min(stretches, len(cells) * operand.vectors * max(1, 512 // operand.run_bytes))
+            extra += self.machine.dram.spread_ns * log2(max(1.0, stretches))
+        overhead = self.machine.dram.segment_overhead_bytes / max(stretch, LINE_BYTES)
+        self.count += 1
+        l2_bytes = size * footprint.l2_share(run.op)
+        return Load(
+            self.count - 1,
+            event,
+            l2_bytes,
+            dram_bytes,
+            dram_bytes * (1 + overhead),
+            extra,
+            misses,
+            after,
+            route is not Route.BULK,
+        )
+
+    def add_prefetch(self, prefetch: Prefetch, event: Event) -> None:
+        plan, ahead = self.plan, self.plan.prefetched_k(prefetch)
+        ahead = range(ahead.start, min(ahead.stop, plan.problem.k // plan.tiling.split_k))
+        if ahead:
+            size = plan.problem.b_bytes * len(ahead) / plan.problem.k * plan.tiling.split_k / plan.blocks
+            size *= not self.footprint.weights_cached
+            self.prefetch = self.count, ahead
+            self.actions.append(
+                Load(self.count, event, 0.0, size, size, self.machine.l2.bulk_ns, size > 0, None, False)
+            )
+            self.count += 1

@@ -1,0 +1,56 @@
+"""The fast mode: few SMs stand for all, and long steady states are extrapolated."""
+
+from collections.abc import Callable
+
+from pipelens.sim.model.footprint import Footprint
+from pipelens.sim.model.instructions import Costs
+from pipelens.sim.model.launch import Outcome, run_launches
+from pipelens.sim.model.script import write_script
+
+_MIN_STEPS = 8
+_MIN_WAVES = 2
+
+
+def sm_groups(footprint: Footprint, skipped_waves: int = 0) -> list[tuple[int, int]]:
+    """Blocks go round the SMs, so there are two kinds of SM: those that get one block more, and the others."""
+    sms = footprint.machine.sm.count
+    each, more = divmod(footprint.plan.blocks, sms)
+    each -= skipped_waves * footprint.resident
+    return [(weight, blocks) for weight, blocks in ((more, each + 1), (sms - more, each)) if weight and blocks]
+
+
+def run_exactly(footprint: Footprint, costs: Costs) -> Outcome:
+    """Simulate every step of every block on every SM."""
+    groups = [(1, blocks) for weight, blocks in sm_groups(footprint) for _ in range(weight)]
+    return run_launches(footprint, write_script(footprint, costs), groups)
+
+
+def run_quickly(footprint: Footprint, costs: Costs) -> Outcome:
+    """Simulate shortened launches, and extend them by the time that a further step or wave takes."""
+    plan = footprint.plan
+    steps = plan.program.steady_steps(plan.tiles)
+    waves = plan.blocks // (footprint.machine.sm.count * footprint.resident)
+
+    def with_steps(skipped_steps: int) -> Outcome:
+        script = write_script(footprint, costs, skipped_steps)
+        return _extend(
+            lambda skipped: run_launches(footprint, script, sm_groups(footprint, skipped)), waves, _MIN_WAVES
+        )
+
+    return _extend(with_steps, steps, max(_MIN_STEPS, 2 * len(plan.program.prologue)))
+
+
+def _extend(run: Callable[[int], Outcome], count: int, least: int) -> Outcome:
+    """`run(0)`, from runs of `least` and twice as many of the `count` repeats, unless that would be no cheaper."""
+    if count <= 3 * least:
+        return run(0)
+    short, long = run(count - least), run(count - 2 * least)
+
+    def onward(first: float, second: float) -> float:
+        return max(0.0, second + (second - first) * (count - 2 * least) / least)
+
+    return Outcome(
+        onward(short.interval, long.interval),
+        {name: onward(short.phases.get(name, 0), time) for name, time in long.phases.items()},
+        {name: onward(short.stalls.get(name, 0), time) for name, time in long.stalls.items()},
+    )
