@@ -1,1 +1,54 @@
 """Schedule, check, simulate and run a GPU kernel's main loop from one description."""
+
+from pipelens import reference
+from pipelens.checking import check
+from pipelens.gpu.context import DeviceContext
+from pipelens.gpu.dispatch import gemv_gpu, gemv_gpu_dispatch
+from pipelens.gpu.kernel_spans import KernelSpans
+from pipelens.gpu.variants import GEMVAlgorithm
+from pipelens.sim.gemv.ops import GemvOp
+from pipelens.sim.gemv.schedule import PDLLevel, Schedule, Tiling
+from pipelens.sim.pipeline.body import PipelineBody
+from pipelens.sim.pipeline.costs import OpCost, TargetCostModel, annotate_ops
+from pipelens.sim.pipeline.dependencies import DepEdge
+from pipelens.sim.pipeline.graph import LoopGraph
+from pipelens.sim.pipeline.modulo import modulo_schedule
+from pipelens.sim.pipeline.ops import DepKind, KOffsetKind, OpDesc, OpRole, ResourceKind
+from pipelens.sim.pipeline.ordering import keep_order, list_schedule, optimal_order
+from pipelens.timeline import Range, Span, Timeline, disable, enable, is_enabled, profile
+
+__all__ = [
+    "DepEdge",
+    "DepKind",
+    "DeviceContext",
+    "GEMVAlgorithm",
+    "GemvOp",
+    "KOffsetKind",
+    "KernelSpans",
+    "LoopGraph",
+    "OpCost",
+    "OpDesc",
+    "OpRole",
+    "PDLLevel",
+    "PipelineBody",
+    "Range",
+    "ResourceKind",
+    "Schedule",
+    "Span",
+    "TargetCostModel",
+    "Tiling",
+    "Timeline",
+    "annotate_ops",
+    "check",
+    "disable",
+    "enable",
+    "gemv_gpu",
+    "gemv_gpu_dispatch",
+    "is_enabled",
+    "keep_order",
+    "list_schedule",
+    "modulo_schedule",
+    "optimal_order",
+    "profile",
+    "reference",
+]

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from pipelens.gpu.context import DeviceContext, NoGPUError
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -21,3 +23,12 @@ def test_data():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("nvcc") and not shutil.which("nvcc"):
         pytest.skip("needs nvcc on PATH")
+
+
+@pytest.fixture(scope="session")
+def ctx():
+    """A context on the first GPU. Tests that use it skip without one."""
+    try:
+        return DeviceContext()
+    except NoGPUError as error:
+        pytest.skip(f"no GPU: {error}")

@@ -1,0 +1,267 @@
+"""CUDA from a Plan: one line for each instruction of its Program. Pure, and needs no GPU."""
+
+import hashlib
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from math import lcm
+
+from pipelens.sim.gemv.ops import A, B, GemvOp
+from pipelens.sim.gemv.plan import Plan
+from pipelens.sim.gemv.registers import blocks_wanted
+from pipelens.sim.pipeline.buffers import Buffer, Space
+from pipelens.sim.pipeline.program import (
+    Await,
+    Barrier,
+    Commit,
+    GridRelease,
+    GridWait,
+    Instruction,
+    Phase,
+    Prefetch,
+    Reduce,
+    Ref,
+    Run,
+    Step,
+    Wait,
+)
+
+ARGUMENTS = struct.Struct("3Q4q4iQ")
+"""`Arguments` of block.cuh: c, a, b; C's two strides, A's and B's; m, n, k, m_blocks; the span buffer."""
+PHASES = tuple(Phase)
+"""A span's id is its place here."""
+SPAN_MARKS = 6
+
+_MAX_UNROLL = 256
+_GEMV_HEADERS = ("types.cuh", "memory.cuh", "operand.cuh", "threads.cuh", "block.cuh")
+_NAMES = {A: "a", B: "b"}
+_PLAIN = {
+    Commit: "commit_copies();",
+    Barrier: "__syncthreads();",
+    GridWait: "wait_for_previous_kernel();",
+    GridRelease: "release_next_kernel();",
+}
+
+
+@cache
+def cuda_file(name: str) -> str:
+    """The text of one of the package's CUDA files."""
+    return files("pipelens.gpu").joinpath("cuda", name).read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """A kernel's own code, and the package's CUDA files that must come before it."""
+
+    entry: str
+    code: str
+    headers: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "\n".join([*map(cuda_file, self.headers), self.code])
+
+
+def generate(plan: Plan, *, epilogue: str | None = None, exchanged: bool = False, spans: bool = False) -> KernelSource:
+    """The kernel of `plan`.
+
+    `epilogue` is a traced epilogue's source. `exchanged` says that the kernel's rows are the columns of the user's C.
+    `spans` adds a span for each phase.
+    """
+    writer = _Writer(plan, epilogue is not None, exchanged, spans)
+    body = "\n".join([epilogue or "", *_shape(plan), "", *writer.kernel()])
+    entry = "pipelens_gemv_" + hashlib.sha256(body.encode()).hexdigest()[:12]
+    code = f"namespace {entry}_scope {{{body.replace('ENTRY', entry)}\n}}\n"
+    extras = ("epilogue.cuh",) * (epilogue is not None) + ("pipelens_spans.cuh",) * spans
+    return KernelSource(entry, code, _GEMV_HEADERS + extras)
+
+
+def _constants(**values: int) -> str:
+    return "static constexpr int " + ", ".join(f"{name} = {int(value)}" for name, value in values.items()) + ";"
+
+
+def _shape(plan: Plan) -> Iterator[str]:
+    tiling, layout = plan.tiling, plan.layout
+    yield "struct Shape {"
+    yield f"  using Threads = {layout.arrangement}<Shape>;"
+    yield f"  using Result = {plan.problem.out_dtype};"
+    yield "  " + _constants(THREADS=tiling.threads, TILE_K=tiling.tile_k, TILES=plan.tiles, SPLIT_K=tiling.split_k)
+    yield "  " + _constants(CELLS=layout.cells, RAGGED_K=plan.ragged_k, ONE_M_BLOCK=plan.m_blocks == 1)
+    yield "  " + _constants(GROUPS=layout.groups, LANES=layout.lanes, PARTS=layout.parts, PASSES=layout.passes)
+    yield "  " + _constants(RUN=layout.run, OWN_ROWS=layout.own_rows, OWN_M=layout.own_m)
+    for channel, operand in enumerate(plan.operands):
+        idle_threads = channel == B and layout.groups * layout.own_rows != operand.outer
+        ragged = idle_threads or operand.extent % operand.outer != 0
+        yield f"  struct {_NAMES[channel].upper()} {{"
+        yield f"    using Type = {operand.dtype};"
+        yield "    " + _constants(OUTER=operand.outer, RAGGED=ragged, K_CONTIGUOUS=operand.k_contiguous)
+        yield "    " + _constants(WEIGHTS=channel == B, WHOLE_SECTORS=operand.whole_sectors)
+        yield "    " + _constants(PIECE=operand.piece_bytes, PITCH=operand.pitch_bytes)
+        yield "    " + _constants(VECTOR=operand.vector, VECTORS=operand.vectors)
+        yield "    " + _constants(COPY_VECTOR=operand.copy_vector, COPY_ROUNDS=operand.copy_rounds)
+        yield "  };"
+    yield "};"
+
+
+class _Writer:
+    """Steps are numbered as in the Program. Inside the loop they count from its variable `s`."""
+
+    def __init__(self, plan: Plan, epilogue: bool, exchanged: bool, spans: bool) -> None:
+        self.plan, self.program = plan, plan.program
+        self.epilogue, self.exchanged, self.spans = epilogue, exchanged, spans
+        self.in_loop = False
+
+    def kernel(self) -> Iterator[str]:
+        tiling = self.plan.tiling
+        cluster = f" __cluster_dims__({tiling.split_k}, 1, 1)" if tiling.split_k > 1 else ""
+        parameters = "const Arguments args" + (", const EpilogueArgs captured" if self.epilogue else "")
+        yield f'extern "C" __global__ void __launch_bounds__({tiling.threads}, {blocks_wanted(self.plan)}){cluster}'
+        yield f"ENTRY({parameters}) {{"
+        yield from (f"  {line}" for line in (*self.declarations(), *self.phases()))
+        yield "}"
+
+    def declarations(self) -> Iterator[str]:
+        if self.spans:
+            yield f"__shared__ pipelens::SpanStore<{SPAN_MARKS}> span_store;"
+            yield "pipelens::Spans spans(span_store);"
+            yield f"spans.begin({PHASES.index(Phase.PROLOGUE)});"
+        offsets = self.plan.lds_offsets
+        yield "extern __shared__ __align__(128) char lds[];"
+        yield f"u64* const tokens = reinterpret_cast<u64*>(lds + {offsets['tokens']});"
+        sums_token = f"tokens + {sum(self.plan.bulk_loads.values())}"
+        yield f"Block<Shape> block(args, reinterpret_cast<float*>(lds + {offsets['sums']}), {sums_token});"
+        for buffer, copies in self.program.copies.items():
+            if buffer.space is Space.LDS:
+                yield f"char* const {_name(buffer)} = lds + {offsets[buffer]};"
+            else:
+                kind = "Staging" if buffer.space is Space.STAGING else "Registers"
+                yield f"Block<Shape>::{_NAMES[buffer.channel].upper()}::{kind} {_name(buffer)}[{copies}];"
+        count = 0
+        for op, tokens in self.plan.bulk_loads.items():
+            yield f"u64* const tokens{op} = tokens + {count};"
+            count += tokens
+        if count:
+            yield f"make_tokens(tokens, {count});"
+
+    def phases(self) -> Iterator[str]:
+        program, steady = self.program, self.program.steady_steps(self.plan.tiles)
+        yield f"// {Phase.PROLOGUE}"
+        yield from self.steps((program.opening, *program.prologue), -len(program.prologue) - 1)
+        if steady:
+            yield from self.enter(Phase.STEADY)
+            yield from self.loop(steady)
+        if program.epilogue:
+            yield from self.enter(Phase.EPILOGUE)
+            yield from self.steps(program.epilogue, steady)
+        yield from self.enter(Phase.REDUCTION)
+        yield from self.steps((program.closing,), 0)
+        if self.spans:
+            yield "spans.end();"
+            yield "spans.flush(args.spans);"
+
+    def enter(self, phase: Phase) -> Iterator[str]:
+        yield f"// {phase}"
+        if self.spans:
+            yield f"spans.next({PHASES.index(phase)});"
+
+    def loop(self, count: int) -> Iterator[str]:
+        # Registers cannot be indexed at run time, so the loop is unrolled until their slots come round.
+        unroll = lcm(*(copies for buffer, copies in self.program.copies.items() if buffer.space is not Space.LDS))
+        if min(unroll, count) > _MAX_UNROLL:
+            raise ValueError(f"the register depths repeat only every {unroll} steps: make one divide the other")
+        looped = count - count % unroll
+        if looped:
+            # Any further unrolling would let the compiler run loads further ahead than the program says.
+            yield "#pragma unroll 1"
+            yield f"for (u32 s = 0; s < {looped}; s += {unroll}) {{"
+            self.in_loop = True
+            yield from (f"  {line}" for line in self.steps((self.program.steady,) * unroll, 0))
+            self.in_loop = False
+            yield "}"
+        yield from self.steps((self.program.steady,) * (count - looped), looped)
+
+    def steps(self, steps: tuple[Step, ...], first: int) -> Iterator[str]:
+        for step, instructions in enumerate(steps, first):
+            for instruction in instructions:
+                if self.program.runs(instruction, step, self.plan.tiles):
+                    yield from self.instruction(instruction, step)
+
+    def instruction(self, instruction: Instruction, step: int) -> Iterator[str]:
+        match instruction:
+            case Run():
+                yield from self.run(instruction, step)
+            case Wait(pending=pending):
+                yield f"wait_for_copies<{pending}>();"
+            case Await(op=op):
+                use, tokens = self.use(instruction, step), self.plan.bulk_loads[op]
+                yield f"wait_for_token(tokens{op} + {use} % {tokens}, {use} / {tokens} % 2);"
+            case Prefetch(channel=channel):
+                if part := self.plan.prefetched_k(instruction):
+                    yield f"block.{_NAMES[channel]}.prefetch({part.start}, {part.stop});"
+            case Reduce():
+                position = "column, row" if self.exchanged else "row, column"
+                result = f"epilogue(captured, {position}, sum)" if self.epilogue else "sum"
+                yield f"block.reduce(args, [&](long long row, long long column, float sum) {{ return {result}; }});"
+            case _:
+                yield _PLAIN[type(instruction)]
+
+    def run(self, run: Run, step: int) -> Iterator[str]:
+        op = self.program.flow.ops[run.op]
+        if run.write is None:
+            yield from self.multiply(run, step)
+            return
+        target, tile = self.place(run.write, step), self.tile(run, step)
+
+        def call(method: str, ref: Ref, *arguments: str) -> str:
+            cells = self.plan.cells_of(ref.access)
+            return (
+                f"block.{_NAMES[op.channel]}.{method}<{cells.start}, {cells.stop}>({target}, {', '.join(arguments)});"
+            )
+
+        match op.tag:
+            case GemvOp.LOAD_REG:
+                yield call("stage" if run.write.access.buffer.space is Space.STAGING else "load", run.write, tile)
+            case GemvOp.LOAD_LDS:
+                yield call("copy", run.write, tile)
+            case GemvOp.LOAD_BULK:
+                token = f"tokens{run.op} + {self.use(run, step)} % {self.plan.bulk_loads[run.op]}"
+                yield call("bulk", run.write, tile, token)
+            case GemvOp.STORE_LDS:
+                yield from (call("store", ref, self.place(ref, step)) for ref in run.reads)
+            case GemvOp.FRAG:
+                yield from (call("frag", ref, self.place(ref, step), tile) for ref in run.reads)
+
+    def multiply(self, run: Run, step: int) -> Iterator[str]:
+        places = {
+            (cell, ref.access.buffer.channel): self.place(ref, step)
+            for ref in run.reads
+            for cell in self.plan.cells_of(ref.access)
+        }
+        for cell in sorted({cell for cell, _ in places}):
+            yield f"block.multiply<{cell}>({places[cell, A]}, {places[cell, B]});"
+
+    def tile(self, run: Run, step: int) -> str:
+        tile = self.program.tile_of(run, step)
+        return f"s * {self.program.flow.tiles_per_iteration} + {tile}" if self.in_loop else str(tile)
+
+    def use(self, item: Run | Await, step: int) -> str:
+        """How often this bulk load has run before."""
+        use = self.program.tile_of(item, step) // self.program.flow.tiles_per_iteration
+        return f"(s + {use})" if self.in_loop else str(use)
+
+    def place(self, ref: Ref, step: int) -> str:
+        buffer, slot = ref.access.buffer, self.program.slot_of(ref, step)
+        copies = self.program.copies[buffer]
+        if buffer.space is not Space.LDS:
+            return f"{_name(buffer)}[{slot}]"
+        index = f"(s + {slot}) % {copies}" if self.in_loop else str(slot)
+        return (
+            f"{_name(buffer)} + {index} * {self.plan.operands[buffer.channel].lds_bytes}"
+            if copies > 1
+            else _name(buffer)
+        )
+
+
+def _name(buffer: Buffer) -> str:
+    return f"{_NAMES[buffer.channel]}_{buffer.space}{buffer.stage}"

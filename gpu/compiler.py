@@ -1,0 +1,84 @@
+"""Compiles kernels with nvcc, through PyCUDA, and keeps the results on disk."""
+
+import hashlib
+import os
+import shutil
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from pipelens.gpu.codegen import KernelSource, cuda_file
+from pipelens.timeline.files import atomic_write
+
+_OPTIONS = ("-std=c++17", "-w")
+_BATCH = 12
+"""Kernels for one run of nvcc, which takes several times longer to start than to compile a small kernel."""
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels are kept. Files appear in it whole, so processes may share it."""
+    return Path(os.environ.get("PIPELENS_CACHE_DIR") or user_cache_path("pipelens"))
+
+
+def cubin_of(source: KernelSource, capability: int) -> bytes:
+    """The compiled kernel, from the cache if it is there."""
+    path = _path(source, capability)
+    cubin = _read(path)
+    return cubin or _compile([source], capability)
+
+
+def compile_all(sources: Iterable[KernelSource], capability: int, done: Callable[[int], None] = lambda _: None) -> None:
+    """Fill the cache with many kernels, on all cores. `done` is told how many more are ready."""
+    groups: dict[tuple[str, ...], list[KernelSource]] = defaultdict(list)
+    for source in dict.fromkeys(sources):
+        if not _path(source, capability).exists():
+            groups[source.headers].append(source)
+    workers = os.cpu_count() or 1
+    size = max(1, min(_BATCH, sum(map(len, groups.values())) // workers))
+    batches = [group[start : start + size] for group in groups.values() for start in range(0, len(group), size)]
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for batch, _ in zip(batches, pool.map(lambda batch: _compile(batch, capability), batches), strict=True):
+            done(len(batch))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _path(source: KernelSource, capability: int) -> Path:
+    digest = hashlib.sha256(f"{_OPTIONS}{source}".encode()).hexdigest()
+    return cache_folder() / f"sm_{capability}-{digest[:32]}.cubin"
+
+
+def _read(path: Path) -> bytes | None:
+    """A file holds a cubin and its digest, since the driver would crash on a damaged one."""
+    stored = path.read_bytes() if path.exists() else b""
+    cubin, digest = stored[:-32], stored[-32:]
+    return cubin if hashlib.sha256(cubin).digest() == digest else None
+
+
+def _compile(batch: Sequence[KernelSource], capability: int) -> bytes:
+    from pycuda.compiler import compile as nvcc
+    from pycuda.driver import CompileError
+
+    if not shutil.which("nvcc"):
+        raise RuntimeError("nvcc is not on PATH: install the CUDA toolkit, and add its bin folder to PATH")
+    text = "\n".join([*map(cuda_file, batch[0].headers), *(source.code for source in batch)])
+    try:
+        cubin: bytes = nvcc(text, options=list(_OPTIONS), no_extern_c=True, arch=f"sm_{capability}", cache_dir=False)
+    except CompileError as error:
+        output = (error.stderr or error.stdout or "").strip()
+        raise RuntimeError(
+            f"nvcc could not compile the kernel; check that it supports sm_{capability}:\n{output}"
+        ) from None
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        for source in batch:
+            with atomic_write(_path(source, capability)) as temporary:
+                temporary.write_bytes(cubin + hashlib.sha256(cubin).digest())
+    except OSError as error:
+        warnings.warn(f"kernels are not cached ({error}): set PIPELENS_CACHE_DIR to a writable folder", stacklevel=2)
+    return cubin

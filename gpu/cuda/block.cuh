@@ -1,0 +1,77 @@
+// A block's share of the product, and the reduction that ends it.
+
+// Strides are in elements. gpu/codegen.py packs this struct.
+struct Arguments {
+  void* c;
+  const void *a, *b;
+  long long c_stride_m, c_stride_n, a_stride, b_stride;
+  int m, n, k, m_blocks;
+  u32* spans;
+};
+
+template <class S> struct Block {
+  using A = Operand<S, typename S::A>;
+  using B = Operand<S, typename S::B>;
+  static constexpr int OUTPUTS = S::A::OUTER * S::B::OUTER;
+
+  int rank, first_m, first_n;
+  A a;
+  B b;
+  typename S::Threads threads;
+  float* sums;
+  u64* sums_token;
+
+  INLINE Block(const Arguments& args, float* sums, u64* sums_token)
+      : rank(blockIdx.x % S::SPLIT_K),
+        first_m(S::ONE_M_BLOCK ? 0 : blockIdx.x / S::SPLIT_K % args.m_blocks * S::A::OUTER),
+        first_n(blockIdx.x / S::SPLIT_K / (S::ONE_M_BLOCK ? 1 : args.m_blocks) * S::B::OUTER),
+        a(args.a, args.a_stride, first_m, args.m, rank * S::TILES * S::TILE_K, args.k),
+        b(args.b, args.b_stride, first_n, args.n, rank * S::TILES * S::TILE_K, args.k),
+        sums(sums),
+        sums_token(sums_token) {
+    if constexpr (S::SPLIT_K > 1) announce_to_cluster(sums_token, S::SPLIT_K * OUTPUTS * sizeof(float));
+  }
+
+  // Cell by cell, since the cells of one compute may lie in different slots.
+  template <int CELL> INLINE void multiply(const typename A::Registers& from_a, const typename B::Registers& from_b) {
+    threads.multiply(from_a[CELL], from_b[CELL]);
+  }
+
+  template <int COUNT> INLINE static float add_up(const float* sums) {
+    float totals[4] = {};
+#pragma unroll
+    for (int part = 0; part < COUNT; part++) totals[part % 4] += sums[part * OUTPUTS];
+    return (totals[0] + totals[1]) + (totals[2] + totals[3]);
+  }
+
+  // The order of every addition is fixed, so results repeat bit for bit.
+  template <class Epilogue> INLINE void reduce(const Arguments& args, Epilogue epilogue) {
+    auto store = [&](int m, int n, float sum) {
+      if ((S::A::RAGGED && m >= a.outer_left) || (S::B::RAGGED && n >= b.outer_left)) return;
+      long long row = first_m + m, column = first_n + n;
+      auto* c = static_cast<typename S::Result*>(args.c);
+      store_rounded(c + row * args.c_stride_m + column * args.c_stride_n, epilogue(row, column, sum));
+    };
+    auto for_own_outputs = [&](auto visit) {
+      for (int output = thread_index<S>(); output < OUTPUTS; output += S::THREADS) visit(output);
+    };
+    if constexpr (S::PARTS == 1 && S::SPLIT_K == 1) {
+      threads.finish([&](int, int m, int n, float sum) { store(m, n, sum); });
+    } else {
+      threads.finish([&](int part, int m, int n, float sum) {
+        if (!S::B::RAGGED || n < S::B::OUTER) sums[part * OUTPUTS + m * S::B::OUTER + n] = sum;
+      });
+      __syncthreads();
+      if constexpr (S::SPLIT_K == 1) {
+        for_own_outputs([&](int i) { store(i / S::B::OUTER, i % S::B::OUTER, add_up<S::PARTS>(sums + i)); });
+      } else {
+        float* by_block = sums + S::PARTS * OUTPUTS;
+        wait_for_cluster();  // the first block has started, and its token is ready
+        for_own_outputs([&](int i) { send_to_first_block(by_block + rank * OUTPUTS + i, add_up<S::PARTS>(sums + i), sums_token); });
+        if (rank) return;
+        wait_for_token(sums_token, 0);
+        for_own_outputs([&](int i) { store(i / S::B::OUTER, i % S::B::OUTER, add_up<S::SPLIT_K>(by_block + i)); });
+      }
+    }
+  }
+};

@@ -1,0 +1,136 @@
+// What `pipelens calibrate` runs, and the bare read of `pipelens bench`. None of them is a GEMV.
+
+struct Probe {
+  const uint4* data;
+  u32* out;
+  u64 size;     // vectors that may be read
+  u32 rounds;
+  u32 segment;  // contiguous vectors
+  u32 zero;     // which the compiler cannot know
+  u32 mode;
+};
+
+enum Mode { WAIT = 1, RELEASE_FIRST = 2, RELEASE_LAST = 4, STORE = 8, LOAD = 16 };
+
+INLINE u32 fold(const u32* words) { return words[0] ^ words[1] ^ words[2] ^ words[3]; }
+
+// Reads each byte once, and computes nothing.
+extern "C" __global__ void __launch_bounds__(256, 4) bare_read(const Probe p) {
+  constexpr int LOADS = 4;
+  if (p.mode & RELEASE_FIRST) release_next_kernel();
+  u32 vectors[LOADS][4] = {}, folded = 0;
+#pragma unroll
+  for (int i = 0; i < LOADS; i++) {
+    u64 index = (u64(blockIdx.x) * LOADS + i) * 256 + threadIdx.x;
+    load_global<16, true, true>(vectors[i], reinterpret_cast<const char*>(p.data + index), index < p.size);
+  }
+#pragma unroll
+  for (int i = 0; i < LOADS; i++) folded ^= fold(vectors[i]);
+  if (folded & p.zero) *p.out = folded;
+}
+
+// A block asks for LOADS vectors a thread, waits for them all, and asks again. Each batch is made of segments, one from
+// each of several lines, and the next batch continues those lines. Without STREAM it asks for the same vectors each time.
+template <int LOADS, bool STREAM> INLINE void read_in_rounds(const Probe& p) {
+  const uint4* from[LOADS];
+#pragma unroll
+  for (int i = 0; i < LOADS; i++) {
+    u32 index = (blockIdx.x * LOADS + i) * blockDim.x + threadIdx.x;
+    from[i] = p.data + (u64(index / p.segment) * p.rounds * p.segment + index % p.segment) % p.size;
+  }
+  u32 offset = 0;
+#pragma unroll 1
+  for (u32 round = 0; round < p.rounds; round++) {
+    u32 vectors[LOADS][4], folded = 0;
+#pragma unroll
+    for (int i = 0; i < LOADS; i++) load_global<16, STREAM, false>(vectors[i], reinterpret_cast<const char*>(from[i] + offset), true);
+#pragma unroll
+    for (int i = 0; i < LOADS; i++) folded ^= fold(vectors[i]);
+    offset += (STREAM ? p.segment : 0) + (folded & p.zero);
+    if (blockDim.x > 32 && __syncthreads_or(folded & p.zero)) break;
+  }
+  if (offset & p.zero) *p.out = offset;
+}
+
+#define READ_IN_ROUNDS(loads) \
+  extern "C" __global__ void __launch_bounds__(1024, loads > 2 ? 1 : 2) rounds_##loads(const Probe p) { read_in_rounds<loads, true>(p); }
+READ_IN_ROUNDS(1) READ_IN_ROUNDS(2) READ_IN_ROUNDS(4) READ_IN_ROUNDS(8)
+extern "C" __global__ void rounds_cached(const Probe p) { read_in_rounds<1, false>(p); }
+
+// The cost of launching: of nothing, or of one load and one store a block.
+INLINE void launch_only(const Probe& p) {
+  if (p.mode & WAIT) wait_for_previous_kernel();
+  if (p.mode & RELEASE_FIRST) release_next_kernel();
+  u32 value = 0;
+  if (p.mode & LOAD && threadIdx.x == 0) value = p.data[u64(blockIdx.x) * p.segment].x;
+  if (p.mode & STORE && threadIdx.x == 0) p.out[blockIdx.x] = value;
+  if (p.mode & RELEASE_LAST) release_next_kernel();
+}
+
+extern "C" __global__ void launch(const Probe p) { launch_only(p); }
+
+#if __CUDA_ARCH__ >= 900
+extern "C" __global__ void __cluster_dims__(4, 1, 1) launch_cluster(const Probe p) {
+  __shared__ u64 token;
+  __shared__ float values[4];
+  announce_to_cluster(&token, sizeof values);
+  wait_for_cluster();
+  if (threadIdx.x == 0) send_to_first_block(values + blockIdx.x % 4, 1.f, &token);
+  if (blockIdx.x % 4 == 0) wait_for_token(&token, 0);
+  launch_only(p);
+}
+#endif
+
+// The rest time a loop on one SM, and write its cycles and nanoseconds.
+template <class Body> INLINE void timed_loop(const Probe& p, Body body) {
+  u64 start_ns, end_ns;
+  u32 value = p.zero;
+  __syncthreads();
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start_ns));
+  long long start = clock64();
+#pragma unroll 8
+  for (u32 round = 0; round < p.rounds; round++) value = body(value);
+  __syncthreads();
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(end_ns));
+  if (threadIdx.x == 0) p.out[0] = clock64() - start, p.out[1] = end_ns - start_ns, p.out[2] = value;
+}
+
+extern "C" __global__ void barriers(const Probe p) {
+  timed_loop(p, [](u32 value) { __syncthreads(); return value; });
+}
+
+extern "C" __global__ void shuffles(const Probe p) {
+  timed_loop(p, [](u32 value) { return __float_as_uint(__uint_as_float(value) + __shfl_xor_sync(~0u, __uint_as_float(value), 1)); });
+}
+
+// With one warp, each load waits for the last; with many, LDS is always busy.
+extern "C" __global__ void lds_reads(const Probe p) {
+  __shared__ uint4 lds[1024];
+  lds[threadIdx.x] = make_uint4(p.zero, p.zero, p.zero, p.zero);
+  timed_loop(p, [&](u32 value) {
+    u32 words[4];
+    asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(lds + threadIdx.x) + value));
+    return words[0];
+  });
+}
+
+// Likewise: the latency of a multiply-add, or the rate at which an SM issues them.
+extern "C" __global__ void multiply_adds(const Probe p) {
+  float factor = __uint_as_float(p.zero);
+  timed_loop(p, [&](u32 value) {
+    float sum = __uint_as_float(value);
+#pragma unroll
+    for (int i = 0; i < 16; i++) sum = fmaf(sum, factor, factor);
+    return __float_as_uint(sum);
+  });
+}
+
+extern "C" __global__ void tensor_multiplies(const Probe p) {
+  float sum[4] = {};
+  timed_loop(p, [&](u32) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %4, %4, %4}, {%4, %4}, {%0, %1, %2, %3};"
+                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(p.zero));
+    return __float_as_uint(sum[0]);
+  });
+}

@@ -1,0 +1,79 @@
+// In-kernel spans for pipelens. Include this in any kernel:
+//
+//   __global__ void kernel(..., unsigned* span_buffer) {
+//     __shared__ pipelens::SpanStore<16> store;      // room for 16 marks a block
+//     pipelens::Spans spans(store);
+//     spans.begin(0); ...; spans.next(1); ...; spans.end();
+//     spans.flush(span_buffer);
+//   }
+//
+// Ids index the names given to pipelens.KernelSpans, which owns the buffer and reads it. The block's first thread
+// records into shared memory, and writes to global memory only once. Spans may nest.
+#ifndef PIPELENS_SPANS_CUH
+#define PIPELENS_SPANS_CUH
+
+namespace pipelens {
+
+// One block's record, as gpu/spans.py reads it.
+template <int MARKS> struct alignas(16) SpanStore {
+  static_assert(MARKS > 0 && MARKS % 2 == 0, "the number of marks must be even");
+  unsigned long long first_ns, last_ns;  // %globaltimer: coarse, but the same on every SM
+  unsigned long long first_cycle, last_cycle;
+  unsigned sm, count, mark_cycles, capacity;  // a count above the capacity tells the reader that marks were lost
+  uint2 marks[MARKS];                         // what happened, and the low word of the SM's clock
+};
+
+template <int MARKS> class Spans {
+ public:
+  __device__ __forceinline__ explicit Spans(SpanStore<MARKS>& store) : store_(store) {
+    if (!records()) return;
+    store_.first_ns = nanoseconds();
+    store_.first_cycle = clock64();
+  }
+
+  __device__ __forceinline__ void begin(unsigned id) { mark(id | OPENS); }
+  // Ends the innermost span and begins another, for the price of one mark.
+  __device__ __forceinline__ void next(unsigned id) { mark(id | OPENS | CLOSES); }
+  __device__ __forceinline__ void end() { mark(CLOSES); }
+
+  __device__ __forceinline__ void flush(unsigned* buffer) {
+    if (!records()) return;
+    unsigned before = cycles();
+    store_.count = count_;  // stands in for a mark's store, so that the reader can subtract what marks cost
+    store_.mark_cycles = cycles() - before;
+    store_.last_ns = nanoseconds();
+    store_.last_cycle = clock64();
+    store_.capacity = MARKS;
+    asm volatile("mov.u32 %0, %%smid;" : "=r"(store_.sm));
+    size_t block = (size_t(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    reinterpret_cast<SpanStore<MARKS>*>(buffer)[block] = store_;
+  }
+
+ private:
+  static constexpr unsigned OPENS = 1u << 30, CLOSES = 1u << 31;
+  SpanStore<MARKS>& store_;
+  unsigned count_ = 0;
+
+  __device__ __forceinline__ static bool records() { return (threadIdx.x | threadIdx.y | threadIdx.z) == 0; }
+
+  __device__ __forceinline__ static unsigned cycles() {
+    unsigned now;
+    asm volatile("mov.u32 %0, %%clock;" : "=r"(now)::"memory");
+    return now;
+  }
+
+  __device__ __forceinline__ static unsigned long long nanoseconds() {
+    unsigned long long now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+  }
+
+  __device__ __forceinline__ void mark(unsigned what) {
+    unsigned now = cycles();
+    if (records() && count_ < MARKS) store_.marks[count_] = make_uint2(what, now);
+    count_++;
+  }
+};
+
+}  // namespace pipelens
+#endif

@@ -1,0 +1,72 @@
+"""The host's side of in-kernel spans: the buffer, and its times on the host's clock."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+
+import numpy as np
+
+from pipelens.gpu.arrays import device_view
+from pipelens.gpu.codegen import KernelSource
+from pipelens.gpu.context import DeviceContext, device_of, load_kernel
+from pipelens.gpu.spans import LaunchSpans, decode, record_type
+from pipelens.sim.pipeline.ops import whole_number
+from pipelens.timeline.model import Timeline
+from pipelens.timeline.recording import defer, is_enabled
+
+
+class KernelSpans:
+    """A buffer for the spans of one launch of a kernel that includes `pipelens_spans.cuh`.
+
+    `names` are indexed by the ids that the kernel uses, `blocks` is the size of its grid, and `marks` is the number in
+    its `SpanStore<marks>`. Pass `pointer` to the kernel. Compile it with `KernelSpans.include_dir` on the include path.
+    """
+
+    include_dir = str(files("pipelens.gpu").joinpath("cuda"))
+
+    def __init__(self, ctx: DeviceContext, names: Sequence[str], blocks: int, marks: int) -> None:
+        if whole_number("marks", marks, 2) % 2:
+            raise ValueError(f"marks must be even, as in the kernel's SpanStore, not {marks}")
+        self._ctx, self._names = DeviceContext(device_of(ctx).index, stream=ctx.stream), tuple(names)
+        self._buffer = self._ctx.to_device(np.zeros(whole_number("blocks", blocks, 1), record_type(marks)))
+
+    @property
+    def pointer(self) -> int:
+        """The buffer's address on the GPU."""
+        return device_view(self._buffer).pointer
+
+    def timeline(self) -> Timeline:
+        """Wait for the launch, and return every SM's spans on the clock of `Range`."""
+        launch = read_launch(self)
+        origin = launch.timer_origin_ns + timer_offset_ns(self._ctx)
+        sms = np.unique(launch.records["sm"]).tolist()
+        return Timeline([span for sm in sms for span in launch.on_sm(sm, origin, f"SM {sm} blocks")])
+
+    def record(self) -> None:
+        """Add the launch's spans to the running profile, when that ends."""
+        if is_enabled():
+            defer(lambda: self.timeline().spans)
+
+
+def read_launch(spans: KernelSpans) -> LaunchSpans:
+    """Wait for the launch, and decode its records."""
+    return decode(spans._ctx.to_host(spans._buffer), spans._names)
+
+
+def timer_offset_ns(ctx: DeviceContext) -> int:
+    """What to add to the GPU's global timer to get the clock of `Range`.
+
+    A kernel reads the timer just after an event, which cannot come out later than the truth; the closest of a few wins.
+    """
+    side = DeviceContext(device_of(ctx).index, stream=device_of(ctx).side_stream)
+    reading = side.empty((1,), np.uint64)
+    kernel = load_kernel(ctx, KernelSource("pipelens_read_timer", "", ("clocks.cu",)))
+    launch = kernel.bind(1, 1, [np.uint64(device_view(reading).pointer).tobytes()])
+    offsets = []
+    for _ in range(5):
+        for _ in range(4):  # Work ahead of the event lets the host queue the reading before the event is reached.
+            launch(side.stream)
+        event_ns = side.mark()
+        launch(side.stream)
+        assert event_ns is not None
+        offsets.append(event_ns() - int(side.to_host(reading)[0]))
+    return max(offsets)

@@ -1,0 +1,55 @@
+"""From a schedule and a problem to a kernel that is ready to launch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from pipelens.gpu.codegen import KernelSource, generate
+from pipelens.gpu.context import DeviceContext, device_of, load_kernel
+from pipelens.gpu.operands import Operands
+from pipelens.sim.gemv.limits import plan_within
+from pipelens.sim.gemv.plan import Plan
+from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.schedule import Schedule
+from pipelens.sim.machine import Machine, machine_for_card
+
+if TYPE_CHECKING:
+    from pipelens.gpu.driver import Device, Kernel
+
+
+def machine_of(ctx: DeviceContext) -> Machine:
+    """The machine file that describes this GPU best."""
+    return _machine_of(device_of(ctx))
+
+
+@cache
+def _machine_of(device: "Device") -> Machine:
+    return machine_for_card(device.name, device.capability, device.sms, device.lds_per_block)
+
+
+def plan_on(ctx: DeviceContext, schedule: Schedule, problem: Problem) -> Plan:
+    """Plan a launch on this GPU, or refuse it."""
+    device = device_of(ctx)
+    plan = plan_within(schedule, problem, device.lds_per_block, device.capability, device.name)
+    schedule.require_race_free()
+    return plan
+
+
+@dataclass(frozen=True)
+class CompiledPlan:
+    """A plan and its kernel."""
+
+    plan: Plan
+    kernel: "Kernel"
+
+    @classmethod
+    def of(cls, ctx: DeviceContext, plan: Plan, source: KernelSource | None = None) -> "CompiledPlan":
+        """Compile `source`, by default the plain kernel of `plan`."""
+        return cls(plan, load_kernel(ctx, source or generate(plan), plan.lds_bytes))
+
+    def bind(self, operands: Operands, captured: bytes | None = None, span_buffer: int = 0) -> Callable[[int], None]:
+        """A launch on these arrays, given a stream. `captured` is the epilogue's parameter."""
+        plan = self.plan
+        parameters = [operands.arguments(plan, span_buffer), *([] if captured is None else [captured])]
+        return self.kernel.bind(plan.blocks, plan.tiling.threads, parameters, pdl=bool(plan.problem.pdl_level))

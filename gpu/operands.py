@@ -1,0 +1,125 @@
+"""Checks a call's three arrays, and turns them into a Problem and the kernel's arguments. Needs no GPU."""
+
+from dataclasses import dataclass
+from math import gcd
+
+from pipelens.gpu.arrays import DeviceView
+from pipelens.gpu.codegen import ARGUMENTS
+from pipelens.reference.dtypes import dtype_name
+from pipelens.sim.gemv.plan import Plan
+from pipelens.sim.gemv.problem import VECTOR_BYTES, Problem
+from pipelens.sim.gemv.schedule import PDLLevel
+
+
+@dataclass(frozen=True)
+class Operands:
+    """The arrays as the kernel sees them: each with contiguous rows, but C, which may have any strides."""
+
+    c: DeviceView
+    a: DeviceView
+    b: DeviceView
+    transpose_b: bool
+    exchanged: bool = False
+    """Whether this is the transposed product of the one that was asked for."""
+
+    def problem(self, pdl_level: PDLLevel = PDLLevel.OFF, constant_weights: bool = False) -> Problem:
+        """What there is to compute."""
+        return Problem(
+            self.c.shape[0],
+            self.c.shape[1],
+            self.a.shape[1],
+            dtype_name(self.a.dtype),
+            dtype_name(self.b.dtype),
+            dtype_name(self.c.dtype),
+            self.transpose_b,
+            pdl_level,
+            # The promise was about the user's B, which after an exchange is no longer the kernel's weights.
+            constant_weights and not self.exchanged,
+            a_alignment=_alignment(self.a),
+            b_alignment=_alignment(self.b),
+        )
+
+    def arguments(self, plan: Plan, span_buffer: int = 0) -> bytes:
+        """The kernel's first parameter."""
+        pointers = self.c.pointer, self.a.pointer, self.b.pointer
+        strides = *self.c.strides, self.a.strides[0], self.b.strides[0]
+        return ARGUMENTS.pack(*pointers, *strides, *plan.problem.shape, plan.m_blocks, span_buffer)
+
+
+def checked_operands(c: DeviceView, a: DeviceView, b: DeviceView, transpose_b: bool) -> Operands:
+    """Refuse arrays that do not make a product; bring the others into the form that runs fastest."""
+    for name, view in (("C", c), ("A", a), ("B", b)):
+        _require_matrix(name, view)
+    _require_matching_shapes(c, a, b, transpose_b)
+    _require_writable(c, {"A": a, "B": b})
+    if not _has_contiguous_rows(a):
+        raise ValueError(f"A has strides {a.strides}, but its rows must be contiguous: pass a contiguous copy")
+    # Whichever way B was described, what counts is the dimension along which it is contiguous.
+    by_output = b if transpose_b else b.transposed()
+    if not _has_contiguous_rows(by_output):
+        if not _has_contiguous_rows(by_output.transposed()):
+            raise ValueError(f"B has strides {b.strides}, but one of them must be 1: pass a contiguous copy")
+        return Operands(c, a, by_output.transposed(), transpose_b=False)
+    if c.shape[1] == 1 < c.shape[0]:
+        return Operands(c.transposed(), by_output, a, transpose_b=True, exchanged=True)
+    return Operands(c, a, by_output, transpose_b=True)
+
+
+def _require_matrix(name: str, view: DeviceView) -> None:
+    if len(view.shape) != 2:
+        raise ValueError(f"{name} has shape {view.shape}, but must have rank 2: reshape it; a vector is (1, K)")
+    if 0 in view.shape:
+        raise ValueError(f"{name} has shape {view.shape}, but M, N and K must be positive")
+    try:
+        dtype_name(view.dtype)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} has type {view.dtype}: convert it to fp32, fp16, bf16 or fp8 e4m3fn") from None
+    if view.pointer % view.dtype.itemsize:
+        raise ValueError(f"{name} starts in the middle of a {view.dtype} element: pass an aligned copy")
+
+
+def _require_matching_shapes(c: DeviceView, a: DeviceView, b: DeviceView, transpose_b: bool) -> None:
+    (m, k), (n, b_k) = a.shape, b.shape if transpose_b else b.shape[::-1]
+    if k != b_k:
+        hint = f"; did you mean transpose_b={not transpose_b}?" if n == k else ""
+        wanted = f"(N, {k})" if transpose_b else f"({k}, N)"
+        raise ValueError(f"A is {a.shape}, so with transpose_b={transpose_b} B must be {wanted}, not {b.shape}{hint}")
+    if c.shape != (m, n):
+        raise ValueError(f"A is {a.shape} and B is {b.shape}, so C must be {(m, n)}, not {c.shape}")
+
+
+def _require_writable(c: DeviceView, inputs: dict[str, DeviceView]) -> None:
+    if c.read_only:
+        raise ValueError("C is read-only: pass an array that may be written")
+    axes = sorted((abs(stride), size) for stride, size in zip(c.strides, c.shape, strict=True) if size > 1)
+    if (axes and axes[0][0] == 0) or (len(axes) == 2 and axes[1][0] < axes[0][0] * axes[0][1]):
+        raise ValueError(f"C has shape {c.shape} and strides {c.strides}, so its elements overlap: pass a dense array")
+    for name, view in inputs.items():
+        require_apart(c, view, name)
+
+
+def require_apart(c: DeviceView, other: DeviceView, name: str) -> None:
+    """Refuse an output that shares memory with an input."""
+    ours, theirs = c.extent, other.extent
+    if ours.start >= theirs.stop or theirs.start >= ours.stop or _interleaved(c, other):
+        return
+    raise ValueError(f"C overlaps {name}, which the kernel reads while it writes C: give C memory of its own")
+
+
+def _interleaved(c: DeviceView, other: DeviceView) -> bool:
+    """Whether the two are different columns of one matrix."""
+    if len(other.shape) != 2 or not (_has_contiguous_rows(c) and _has_contiguous_rows(other)):
+        return False
+    pitch = c.strides[0] * c.dtype.itemsize
+    if pitch <= 0 or pitch != other.strides[0] * other.dtype.itemsize:
+        return False
+    gap = (other.pointer - c.pointer) % pitch
+    return c.shape[1] * c.dtype.itemsize <= gap <= pitch - other.shape[1] * other.dtype.itemsize
+
+
+def _has_contiguous_rows(view: DeviceView) -> bool:
+    return view.shape[1] == 1 or view.strides[1] == 1
+
+
+def _alignment(view: DeviceView) -> int:
+    return gcd(VECTOR_BYTES, view.pointer, view.strides[0] * view.dtype.itemsize if view.shape[0] > 1 else 0)
