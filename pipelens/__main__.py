@@ -1,0 +1,6 @@
+"""`python -m pipelens`."""
+
+from pipelens.cli import main
+
+if __name__ == "__main__":
+    main()

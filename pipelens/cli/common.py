@@ -1,0 +1,178 @@
+"""What the commands share: options, the error boundary, and ways to print."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, ParamSpec
+
+import msgspec
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from pipelens.sim.gemv.builtin import BUILTIN
+from pipelens.sim.gemv.ops import A, B
+from pipelens.sim.gemv.problem import ELEMENT_BYTES, Problem
+from pipelens.sim.gemv.schedule import PDLLevel
+from pipelens.sim.pipeline.dependencies import Depth
+from pipelens.sim.report import Table
+from pipelens.timeline.files import atomic_write
+
+P = ParamSpec("P")
+
+FAILED = 1
+"""The exit status when the command did its work, and found a race or a wrong value."""
+REFUSED = 2
+"""The exit status when it could not do its work."""
+
+DEFAULT_SHAPE = "1,4096,4096"
+_LAYOUTS = {"nk": True, "kn": False}
+_PDL_LEVELS = {name.lower().replace("_", "-"): level for name, level in PDLLevel.__members__.items()}
+_CHANNELS = {"a": A, "b": B}
+
+ScheduleArgument = Annotated[
+    str,
+    typer.Argument(metavar="SCHEDULE", help=f"One of {', '.join(BUILTIN)}, or a Python file that defines `schedule`."),
+]
+ShapeOption = Annotated[str, typer.Option("--shape", metavar="M,N,K", help="C is M x N, and K is summed over.")]
+DepthOption = Annotated[
+    str | None,
+    typer.Option("--depth", metavar="D", help="Copies of each buffer: one number, or one a channel, as in A:2,B:8."),
+]
+MachineOption = Annotated[
+    str, typer.Option("--machine", metavar="NAME|FILE", help="A shipped machine, such as h100, or a machine file.")
+]
+DtypeOption = Annotated[
+    str,
+    typer.Option(
+        "--dtype",
+        metavar="|".join(ELEMENT_BYTES),
+        help="The weights' type. A and C have it too, but are bf16 beside fp8.",
+    ),
+]
+LayoutOption = Annotated[str, typer.Option("--layout", metavar="nk|kn", help="B is stored (N, K), or (K, N).")]
+PdlOption = Annotated[
+    str, typer.Option("--pdl", metavar="LEVEL", help=f"Programmatic dependent launch: {', '.join(_PDL_LEVELS)}.")
+]
+ConstantWeightsOption = Annotated[
+    bool, typer.Option("--constant-weights", help="No kernel in flight writes B, so it may load before the PDL wait.")
+]
+WeightsInL2Option = Annotated[
+    bool, typer.Option("--weights-in-l2", help="Every launch reads the same weights, which stay in L2 if they fit.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
+
+
+def problem_of(
+    shape: str,
+    dtype: str = "bf16",
+    layout: str = "nk",
+    pdl: str = "off",
+    constant_weights: bool = False,
+    weights_in_l2: bool = False,
+) -> Problem:
+    """The problem that the shared options describe."""
+    return Problem.of(shape, **conditions_of(dtype, layout, pdl, constant_weights, weights_in_l2))
+
+
+def conditions_of(dtype: str, layout: str, pdl: str, constant_weights: bool, weights_in_l2: bool) -> dict[str, Any]:
+    """The shared options as the keyword arguments of `simulate`, `compare` and `Problem.of`."""
+    return {
+        "dtype": dtype.lower(),
+        "transpose_b": _chosen("layout", layout, _LAYOUTS),
+        "pdl_level": pdl_level_of(pdl),
+        "constant_weights": constant_weights,
+        "weights_in_l2": weights_in_l2,
+    }
+
+
+def pdl_level_of(text: str) -> PDLLevel:
+    """The level that `--pdl` names."""
+    return PDLLevel(_chosen("PDL level", text.replace("_", "-"), _PDL_LEVELS))
+
+
+def _chosen(what: str, text: str, choices: Mapping[str, Any]) -> Any:
+    if text.lower() not in choices:
+        raise ValueError(f"unknown {what} {text!r}: use one of {', '.join(choices)}")
+    return choices[text.lower()]
+
+
+def depth_of(text: str | None) -> Depth | None:
+    """The depth that `--depth` gives: `4`, `A:2,B:8` or `0:2,1:8`."""
+    if text is None:
+        return None
+    try:
+        if ":" not in text:
+            return int(text)
+        pairs = [part.strip().lower().split(":") for part in text.split(",")]
+        depths = {int(_CHANNELS.get(channel, channel)): int(depth) for channel, depth in pairs}
+    except ValueError:
+        raise ValueError(f"a depth must be one number, or one a channel such as A:2,B:8, not {text!r}") from None
+    if len(depths) < len(pairs):
+        raise ValueError(f"the depth {text!r} names a channel twice: give each once")
+    return depths
+
+
+class _ProbeOnly(Exception):
+    pass
+
+
+def require_writable(path: Path) -> None:
+    """Raise the OSError that writing `path` would, before any long work, and leave the file as it is."""
+    try:
+        with atomic_write(path):
+            raise _ProbeOnly
+    except _ProbeOnly:
+        pass
+
+
+def guarded(command: Callable[P, None]) -> Callable[P, None]:
+    """The error boundary: bad input, a missing GPU or a file system's refusal is a message, not a traceback."""
+
+    @wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            command(*args, **kwargs)
+        except (typer.Exit, typer.Abort, BrokenPipeError):
+            raise
+        except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
+            note(f"error: {str(error) or type(error).__name__}")
+            raise typer.Exit(REFUSED) from None
+
+    return run
+
+
+def note(text: str) -> None:
+    """Tell the user something that is no part of the report."""
+    print(text, file=sys.stderr)
+
+
+def print_json(fields: Mapping[str, Any]) -> None:
+    """Print strict JSON, in which a number that is not finite is null."""
+    typer.echo(msgspec.json.format(msgspec.json.encode(fields)))
+
+
+def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table, whose texts are never markup. Columns of numbers are set to the right."""
+    print(Table(title, headings, list(rows)))
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield `progress(done, total)`, which draws a bar on stderr or, in a log, prints each tenth."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as bar:
+        task, tenths = bar.add_task(description, total=None), {0}
+
+        def progress(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+            if bar.disable and (tenth := 10 * done // max(total, 1)) not in tenths:
+                tenths.add(tenth)
+                note(f"{description}: {done}/{total}")
+
+        yield progress

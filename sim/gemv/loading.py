@@ -1,0 +1,87 @@
+"""Finds the schedule that a user means: a built-in one, or one in a Python file."""
+
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from pipelens.sim.gemv.builtin import BUILTIN
+from pipelens.sim.gemv.schedule import Schedule
+from pipelens.sim.pipeline.dependencies import Depth
+from pipelens.sim.pipeline.ops import OpDesc, as_ops
+
+ScheduleSpec = Schedule | Iterable[OpDesc] | str | os.PathLike[str]
+"""A schedule, a bare body, a built-in schedule's name, or a Python file that defines `schedule`."""
+
+
+def load_schedule(spec: ScheduleSpec, depth: Depth | None = None) -> Schedule | list[OpDesc]:
+    """The schedule or bare body that `spec` means. A bare body holds no depth, so `depth` changes only a Schedule."""
+    if isinstance(spec, str) and spec in BUILTIN:
+        spec = BUILTIN[spec]()
+    elif isinstance(spec, str | os.PathLike):
+        spec = _from_file(Path(spec))
+    if not isinstance(spec, Schedule):
+        return list(as_ops(spec))
+    return spec if depth is None else spec.replace(depth=depth)
+
+
+def load_gemv_schedule(spec: ScheduleSpec, depth: Depth | None = None) -> Schedule:
+    """Like `load_schedule`, for work that needs a kernel."""
+    schedule = load_schedule(spec, depth)
+    if not isinstance(schedule, Schedule):
+        called = os.fspath(spec) if isinstance(spec, str | os.PathLike) else "this"
+        raise ValueError(
+            f"{called} is a bare body, which can only be checked and simulated: "
+            "for a kernel, write it with GemvOp tags and pass Schedule(ops, Tiling(rows, threads, tile_k))"
+        )
+    return schedule
+
+
+def load_from_file(path: Path, name: str) -> object:
+    """Run a user's Python file, which may import its neighbours, and return its `name`. It prints to stderr."""
+    if not path.is_file():
+        raise ValueError(f"there is no file {str(path)!r}: give a Python file that defines `{name}`")
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)
+    try:
+        with redirect_stdout(sys.stderr):
+            names = runpy.run_path(str(path), run_name="__pipelens__")
+    except (Exception, SystemExit) as error:
+        raise ValueError(_failure(path, error)) from error
+    finally:
+        sys.path.remove(folder)
+    if name not in names:
+        raise ValueError(
+            f"{path} does not define `{name}`: define it at the top level, outside any `if __name__ == '__main__'`"
+        )
+    return names[name]
+
+
+def _from_file(path: Path) -> Schedule | list[OpDesc]:
+    if path.suffix.lower() != ".py" and not path.is_file():
+        raise ValueError(
+            f"unknown schedule {str(path)!r}: use one of {', '.join(BUILTIN)}, or a Python file that defines `schedule`"
+        )
+    found = load_from_file(path, "schedule")
+    if isinstance(found, Schedule):
+        return found.replace(name=path.stem) if found.name == "schedule" else found
+    if isinstance(found, list | tuple) and all(isinstance(op, OpDesc) for op in found):
+        return list(found)
+    raise ValueError(
+        f"{path}: `schedule` is a {type(found).__name__}: make it a Schedule, or the ops that PipelineBody.done() returns"
+    )
+
+
+def _failure(path: Path, error: BaseException) -> str:
+    """What went wrong, at the file's own innermost line."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+    if isinstance(error, SyntaxError) and not lines:
+        where = f"{path}, line {error.lineno}" if error.lineno else str(path)
+        return f"{where} is not valid Python in UTF-8: {error.msg}"
+    where = f"{path}, line {lines[-1]}" if lines else str(path)
+    if isinstance(error, SystemExit):
+        return f"{where} exits with {error.code!r}: move that under `if __name__ == '__main__'`"
+    return f"{where} raised {type(error).__name__}: {error}"
