@@ -15,6 +15,7 @@ from pipelens.sim.pipeline.graph import LoopGraph
 from pipelens.sim.pipeline.modulo import modulo_schedule
 from pipelens.sim.pipeline.ops import DepKind, KOffsetKind, OpDesc, OpRole, ResourceKind
 from pipelens.sim.pipeline.ordering import keep_order, list_schedule, optimal_order
+from pipelens.simulation import simulate
 from pipelens.timeline import Range, Span, Timeline, disable, enable, is_enabled, profile
 
 __all__ = [
@@ -51,4 +52,5 @@ __all__ = [
     "optimal_order",
     "profile",
     "reference",
+    "simulate",
 ]

@@ -9,7 +9,7 @@ from html import escape
 from pipelens.timeline.display import html_table
 
 _WIDTH = 120
-_NUMBER = re.compile(r"[-+]?[\d,]*\.?\d*( ?(%|x|us|ns|[kMG]?B(/s)?))?")
+_NUMBER = re.compile(r"[-+]?[\d,]*\.?\d*( ?(%|x|[mnuµ]?s|[kMG]?B(/s)?))?")
 
 
 @dataclass(frozen=True)

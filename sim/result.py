@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from pipelens.sim.report import Part, Table, as_html, as_text
 from pipelens.timeline.model import Timeline
 
 
@@ -51,6 +52,8 @@ class Simulation:
     chain: tuple[str, ...]
     """The instructions that wait for each other on the way to the longest stall, each with its cause."""
     draw: Callable[[], Timeline] = field(repr=False, compare=False)
+    race: str | None = None
+    """The verifier's first error, if the schedule's own waits and barriers are wrong."""
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -61,3 +64,51 @@ class Simulation:
         """Everything but the timeline, as JSON types."""
         values = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "draw"}
         return values | {"traffic": asdict(self.traffic), "chain": list(self.chain)}
+
+    def __str__(self) -> str:
+        return as_text(self._views())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._views())
+
+    def _views(self) -> list[Part]:
+        """A summary beside the bound, where a block's time goes, the pressure on each resource, and the bottleneck."""
+        heading = [self.title, f"Simulated on {self.machine}."]
+        if not self.calibrated:
+            heading[1] += " This machine is uncalibrated: its figures were not measured, so times are rough."
+        if self.race:
+            heading.append(f"WARNING: this schedule has a race, so its results may be wrong. {self.race}")
+        chain = [f"  {number}. {link}" for number, link in enumerate(self.chain, 1)]
+        bottleneck = "\n".join([f"Bottleneck: {self.bottleneck}", *chain])
+        return ["\n".join(heading), self._summary(), *self._block_time(), self._pressure(), bottleneck]
+
+    def _summary(self) -> Table:
+        share = f", {self.bound_us / self.time_us:.0%} of the time" if self.time_us else ""
+        times = [("time", f"{self.time_us:.2f} us, launch gap included"), ("bound", f"{self.bound_us:.2f} us{share}")]
+        moved = self.traffic
+        traffic = [
+            ("DRAM traffic", f"{moved.dram_read_bytes:,} B read, {moved.dram_write_bytes:,} B written"),
+            ("L2 traffic", f"{moved.l2_read_bytes:,} B read"),
+            ("LDS traffic", f"{moved.lds_read_bytes:,} B read, {moved.lds_write_bytes:,} B written"),
+            ("register traffic", f"{moved.register_bytes:,} B"),
+        ]
+        return Table("Summary", (), [*times, *self.facts.items(), *(traffic if moved != Traffic() else [])])
+
+    def _block_time(self) -> list[Table]:
+        life = sum(self.phases_us.values()) or 1
+        views = {
+            "A block's time": ("phase", self.phases_us),
+            "Of which it stalls": ("waiting for", self.stalls_us),
+        }
+        return [
+            Table(title, (what, "us", "share"), [(name, f"{us:.2f}", f"{us / life:.0%}") for name, us in times.items()])
+            for title, (what, times) in views.items()
+            if times
+        ]
+
+    def _pressure(self) -> Table:
+        rows = [
+            (op, *(f"{shares[name]:.1%}" if name in shares else "" for name in self.pressure))
+            for op, shares in [*self.pressure_by_op.items(), ("total", self.pressure)]
+        ]
+        return Table("Resource pressure: the share of the time for which each is busy", ("op", *self.pressure), rows)

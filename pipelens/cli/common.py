@@ -128,6 +128,18 @@ def require_writable(path: Path) -> None:
         pass
 
 
+def require_outputs(figure: Path | None, other: Path | None = None) -> None:
+    """Refuse a picture, or another file beside it, that could not be written."""
+    if figure:
+        from pipelens.plots import check_figure_path
+
+        check_figure_path(figure)
+    if figure and other and figure.resolve() == other.resolve():
+        raise ValueError(f"{figure} is named twice, so one file would replace the other: give two names")
+    for path in filter(None, (figure, other)):
+        require_writable(path)
+
+
 def guarded(command: Callable[P, None]) -> Callable[P, None]:
     """The error boundary: bad input, a missing GPU or a file system's refusal is a message, not a traceback."""
 

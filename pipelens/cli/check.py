@@ -1,0 +1,28 @@
+"""`pipelens check`."""
+
+import typer
+
+from pipelens.checking import check
+from pipelens.cli import common
+from pipelens.sim.gemv.loading import load_schedule
+
+
+def command(
+    schedule: common.ScheduleArgument,
+    depth: common.DepthOption = None,
+    pdl: common.PdlOption = "off",
+    constant_weights: common.ConstantWeightsOption = False,
+    json: common.JsonOption = False,
+) -> None:
+    """Look for races and wrong values. Needs no GPU.
+
+    Exits with 1 if it finds one.
+    """
+    depths, level = common.depth_of(depth), common.pdl_level_of(pdl)
+    result = check(load_schedule(schedule), depth=depths, pdl_level=level, constant_weights=constant_weights)
+    if json:
+        common.print_json(result.to_dict())
+    else:
+        print(result)
+    if not result.valid:
+        raise typer.Exit(common.FAILED)

@@ -1,0 +1,75 @@
+"""`pipelens simulate`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pipelens.cli import common
+from pipelens.gpu.codegen import generate
+from pipelens.sim.gemv.loading import load_schedule
+from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.schedule import Schedule
+from pipelens.sim.machine import load_machine
+from pipelens.sim.pipeline.listing import listing
+from pipelens.sim.pipeline.lowering import lower_body
+from pipelens.sim.result import Simulation
+from pipelens.sim.simulator import place
+from pipelens.simulation import simulate, with_costs
+
+
+def command(
+    schedule: common.ScheduleArgument,
+    shape: common.ShapeOption = common.DEFAULT_SHAPE,
+    machine: common.MachineOption = "h100",
+    depth: common.DepthOption = None,
+    dtype: common.DtypeOption = "bf16",
+    layout: common.LayoutOption = "nk",
+    pdl: common.PdlOption = "off",
+    constant_weights: common.ConstantWeightsOption = False,
+    weights_in_l2: common.WeightsInL2Option = False,
+    iterations: Annotated[
+        int | None, typer.Option(metavar="N", help="How often a bare body's loop runs.  [default: 16]")
+    ] = None,
+    shortcuts: Annotated[bool, typer.Option(help="Without them, every step on every SM is simulated.")] = True,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the timeline, as PNG, SVG or PDF.")] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the timeline, for Perfetto.")] = None,
+    program: Annotated[bool, typer.Option("--program", help="Also print the scheduled program.")] = False,
+    cuda: Annotated[bool, typer.Option("--cuda", help="Print the CUDA source instead of the report.")] = False,
+    json: common.JsonOption = False,
+) -> None:
+    """Predict a schedule's time, and explain it. Needs no GPU."""
+    conditions = common.conditions_of(dtype, layout, pdl, constant_weights, weights_in_l2)
+    problem, depths = Problem.of(shape, **conditions), common.depth_of(depth)
+    common.require_outputs(plot, trace)
+    loaded, card = load_schedule(schedule, depths), load_machine(machine)
+    result = simulate(loaded, shape, card, depth=depths, shortcuts=shortcuts, iterations=iterations, **conditions)
+    texts: dict[str, Any] = {}
+    if isinstance(loaded, Schedule):
+        plan = place(loaded, problem, card).plan
+        texts |= {"program": listing(plan.program)} if program else {}
+        texts |= {"cuda": str(generate(plan))} if cuda else {}
+    elif cuda:
+        raise ValueError(f"{schedule} is a bare body, which has no kernel: --cuda needs a Schedule of GEMV ops")
+    elif program:
+        texts["program"] = listing(lower_body(with_costs(loaded), depths or 1))
+    _save(result, plot, trace)
+    if json:
+        common.print_json(result.to_dict() | texts)
+    elif cuda:
+        if result.race:
+            common.note(f"WARNING: this schedule has a race. {result.race}")
+        print("".join(f"// {line}\n" for line in texts.get("program", "").splitlines()) + texts["cuda"])
+    else:
+        print(result, *texts.values(), sep="\n\n")
+
+
+def _save(result: Simulation, plot: Path | None, trace: Path | None) -> None:
+    if plot:
+        from pipelens.plots import plot_overview, save_figure
+
+        save_figure(plot_overview(result.timeline), plot)
+    if trace:
+        result.timeline.save(trace)
+    for path in filter(None, (plot, trace)):
+        common.note(f"Wrote {path}")

@@ -1,0 +1,73 @@
+"""Predicts and explains a schedule's time, with no GPU."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pipelens.sim.body_model import simulate_body
+from pipelens.sim.gemv.loading import ScheduleSpec, load_schedule
+from pipelens.sim.gemv.ops import GemvOp, gemv_dataflow
+from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.schedule import PDLLevel, Schedule
+from pipelens.sim.machine import Machine, load_machine
+from pipelens.sim.pipeline.dependencies import Depth
+from pipelens.sim.pipeline.lowering import Scheduled
+from pipelens.sim.pipeline.ops import OpDesc
+from pipelens.sim.pipeline.verifier import verify
+from pipelens.sim.result import Simulation
+from pipelens.sim.simulator import simulate_gemv
+
+_ITERATIONS = 16
+
+
+def simulate(
+    schedule: ScheduleSpec,
+    shape: Sequence[int] | str | None = None,
+    machine: Machine | str | os.PathLike[str] = "h100",
+    *,
+    depth: Depth | None = None,
+    dtype: str = "bf16",
+    transpose_b: bool = True,
+    pdl_level: PDLLevel = PDLLevel.OFF,
+    constant_weights: bool = False,
+    weights_in_l2: bool = False,
+    shortcuts: bool = True,
+    iterations: int | None = None,
+    order: Sequence[int] | Scheduled | None = None,
+) -> Simulation:
+    """Simulate a Schedule, a built-in one's name, a schedule file or a bare body, for `shape` = (M, N, K).
+
+    `dtype` is the weights' type. Without `shortcuts`, every step of every block on every SM is simulated. A bare body
+    has no tiling, so it ignores the shape, type and layout, and runs for `iterations` (16 by default) in its `order`.
+    """
+    problem = Problem.of(
+        (1, 1, 1) if shape is None else shape,
+        dtype,
+        transpose_b=transpose_b,
+        pdl_level=pdl_level,
+        constant_weights=constant_weights,
+        weights_in_l2=weights_in_l2,
+    )
+    loaded, machine = load_schedule(schedule, depth), load_machine(machine)
+    if not isinstance(loaded, Schedule):
+        if pdl_level or constant_weights or weights_in_l2:
+            raise ValueError("a bare body is not launched, so it takes no PDL level and has no weights: use a Schedule")
+        iterations = _ITERATIONS if iterations is None else iterations
+        depth = 1 if depth is None else depth
+        return simulate_body(with_costs(loaded), machine, depth=depth, iterations=iterations, order=order)
+    if shape is None:
+        raise ValueError(f"simulating {loaded.name} needs a shape M,N,K, such as 1,4096,4096")
+    if iterations is not None or order is not None:
+        raise ValueError("iterations and order are for a bare body: a Schedule has its own order, and K sets the rest")
+    return simulate_schedule(loaded, problem, machine, shortcuts=shortcuts)
+
+
+def simulate_schedule(schedule: Schedule, problem: Problem, machine: Machine, *, shortcuts: bool = True) -> Simulation:
+    """Simulate a GEMV, and flag it if it has a race."""
+    simulation = simulate_gemv(schedule, problem, machine, shortcuts=shortcuts)
+    return replace(simulation, race=next((str(found) for found in verify(schedule.program()) if found.is_error), None))
+
+
+def with_costs(ops: list[OpDesc]) -> Sequence[OpDesc]:
+    """A bare body, ready to lower: GEMV ops bring their own costs."""
+    return gemv_dataflow(ops).ops if any(isinstance(op.tag, GemvOp) for op in ops) else ops
