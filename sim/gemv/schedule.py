@@ -1,6 +1,7 @@
 """A GEMV body together with its tiling, depth and order."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from enum import IntEnum
 
@@ -109,6 +110,11 @@ class Schedule:
         """The most copies that any buffer of each channel has."""
         ranked = sorted(self._copies.items(), key=lambda item: (item[0].channel, item[1]))
         return {buffer.channel: count for buffer, count in ranked}
+
+    @property
+    def arguments(self) -> tuple[Depth, Sequence[int] | Scheduled, bool]:
+        """The `depth`, `order` and `derive_sync` with which its ops and tiling make this schedule again."""
+        return copy(self._depth), self._order, self._derive_sync
 
     @property
     def uses_tensor_cores(self) -> bool:

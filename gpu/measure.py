@@ -1,0 +1,97 @@
+"""Measures one schedule on one problem: its time and, from in-kernel spans, where the time goes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from pipelens.gpu.codegen import PHASES, SPAN_MARKS, generate
+from pipelens.gpu.context import device_of
+from pipelens.gpu.kernel_spans import KernelSpans, read_launch
+from pipelens.gpu.launch import CompiledPlan, plan_on
+from pipelens.gpu.operands import Operands
+from pipelens.gpu.spans import LaunchSpans
+from pipelens.gpu.timing import Workbench, median, time_launches, time_replays
+from pipelens.sim.gemv.plan import Plan
+from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.schedule import Schedule
+from pipelens.sim.recording import MeasuredSpans, Measurement
+from pipelens.sim.recording_programs import as_launched
+from pipelens.timeline.model import Span
+
+_SPAN_RUNS = 5
+
+
+def measure(bench: Workbench, schedule: Schedule, problem: Problem, *, spans: bool = False) -> Measurement:
+    """Time the plain kernel, and with `spans` the instrumented one too. A wrong output raises RuntimeError."""
+    problem = as_launched(problem)
+    plan = plan_on(bench.ctx, schedule, problem)
+    compiled, rotation = CompiledPlan.of(bench.ctx, plan), bench.rotation(problem)
+    bench.poison_output(problem)
+    times = time_launches(bench.ctx, [compiled.bind(operands) for operands in rotation])
+    bench.require_right_output(problem, rotation[-1], str(schedule))
+    registers, spill_bytes, _ = compiled.kernel.resources(plan.tiling.threads)
+    found = _measure_spans(bench, plan, rotation) if spans else None
+    return Measurement(to_nanoseconds(times), int(registers), int(spill_bytes), found)
+
+
+def to_nanoseconds(times_us: Sequence[float]) -> tuple[float, ...]:
+    """Times rounded as a recording keeps them."""
+    return tuple(round(time, 3) for time in times_us)
+
+
+def _measure_spans(bench: Workbench, plan: Plan, rotation: Sequence[Operands]) -> MeasuredSpans:
+    from pipelens.gpu.driver import graph_of
+
+    ctx = bench.ctx
+    compiled = CompiledPlan.of(ctx, plan, generate(plan, spans=True))
+    # The last launch has a buffer of its own, since under PDL an earlier one may still be writing.
+    others, last = (KernelSpans(ctx, PHASES, plan.blocks, SPAN_MARKS) for _ in range(2))
+    launches = [compiled.bind(operands, None, others.pointer) for operands in rotation[:-1]]
+    launches.append(compiled.bind(rotation[-1], None, last.pointer))
+    bench.poison_output(plan.problem)
+    with graph_of(device_of(ctx), launches, ctx.stream) as replay:
+        times = time_replays(ctx, replay, len(launches))
+        runs = [read_launch(last)]
+        while len(runs) < _SPAN_RUNS:
+            replay()
+            runs.append(read_launch(last))
+    bench.require_right_output(plan.problem, rotation[-1], f"{plan.schedule}, with spans,")
+    return summarise(runs, median(times))
+
+
+def summarise(runs: Sequence[LaunchSpans], time_us: float) -> MeasuredSpans:
+    """Several launches of one kernel, whose interval is `time_us`. The one of middle length gives the timeline."""
+    runs = sorted(runs, key=lambda run: run.ends_ns.max())
+    on_busiest = [run.on_sm(run.busiest_sm, 0, "slot") for run in runs]
+    typical = len(runs) // 2
+    means = {
+        name: [fmean(span.duration_ns for span in spans if span.name == name) / 1e3 for spans in on_busiest]
+        for name in dict.fromkeys(str(span.name) for span in on_busiest[typical])
+    }
+    return MeasuredSpans(
+        time_us=time_us,
+        kernel_us=round(float(runs[typical].ends_ns.max()) / 1e3, 3),
+        phases_us={name: median(values) for name, values in means.items()},
+        sm_spread_us=median([_sm_spread_ns(run) / 1e3 for run in runs]),
+        run_spread_us={name: round(max(values) - min(values), 3) for name, values in means.items()},
+        blocks=_compact(on_busiest[typical]),
+    )
+
+
+def _sm_spread_ns(run: LaunchSpans) -> float:
+    sms, index = np.unique(run.records["sm"], return_inverse=True)
+    finishes = np.zeros(len(sms))
+    np.maximum.at(finishes, index, run.ends_ns)
+    return float(np.ptp(finishes))
+
+
+def _compact(spans: Sequence[Span]) -> tuple[tuple[int, ...], ...]:
+    blocks: dict[int, list[Span]] = defaultdict(list)
+    for span in spans:
+        blocks[span.args["block"]].append(span)
+    return tuple(
+        (int(phases[0].track.removeprefix("slot ")), phases[0].start_ns, *(span.duration_ns for span in phases))
+        for phases in blocks.values()
+    )
