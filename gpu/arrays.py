@@ -28,6 +28,16 @@ class DeviceView(NamedTuple):
         low, high = sum(min(step, 0) for step in reach), sum(max(step, 0) for step in reach)
         return range(self.pointer + low, self.pointer + high + self.dtype.itemsize)
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "strides": tuple(stride * self.dtype.itemsize for stride in self.strides),
+            "typestr": self.dtype.str,
+            "data": (self.pointer, self.read_only),
+        }
+
     def transposed(self) -> "DeviceView":
         """The same memory, with the axes reversed."""
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])

@@ -130,13 +130,14 @@ def _prepare(
     operands = checked_operands(*views, bool(transpose_b))
     for name, view in zip("CAB", views, strict=True):
         _require_on(device, name, view)
-    plan = _plan(device, choice, operands.problem(PDLLevel(pdl_level), bool(constant_weights)))
+    plan = plan_for(device, choice, operands.problem(PDLLevel(pdl_level), bool(constant_weights)))
     compiled = CompiledPlan.of(DeviceContext(device.index), plan, _source(plan, None, False, False)) if plain else None
     return _Prepared(operands, plan, compiled.bind(operands) if compiled else None)
 
 
 @lru_cache(maxsize=1024)
-def _plan(device: "Device", choice: Choice, problem: Problem) -> Plan:
+def plan_for(device: "Device", choice: Choice, problem: Problem) -> Plan:
+    """The launch that a call makes."""
     ctx = DeviceContext(device.index)
     return plan_on(ctx, choice.resolve(problem, machine_of(ctx)), problem)
 

@@ -5,6 +5,7 @@ from pipelens.checking import check
 from pipelens.gpu.context import DeviceContext
 from pipelens.gpu.dispatch import gemv_gpu, gemv_gpu_dispatch
 from pipelens.gpu.kernel_spans import KernelSpans
+from pipelens.gpu.validation import validate
 from pipelens.gpu.variants import GEMVAlgorithm
 from pipelens.sim.gemv.ops import GemvOp
 from pipelens.sim.gemv.schedule import PDLLevel, Schedule, Tiling
@@ -53,4 +54,5 @@ __all__ = [
     "profile",
     "reference",
     "simulate",
+    "validate",
 ]

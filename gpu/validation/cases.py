@@ -1,0 +1,164 @@
+"""What to try: sweeps over shapes, types and layouts, real weights, and random cases."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
+
+from numpy.typing import DTypeLike
+
+from pipelens.gpu.variants import GEMVAlgorithm
+from pipelens.gpu.weights import Matrix
+from pipelens.reference.dtypes import DTYPES, Array, dtype_name, round_to
+from pipelens.reference.inputs import KINDS, make_operands
+from pipelens.sim.gemv.problem import VECTOR_BYTES, Shape
+from pipelens.sim.gemv.schedule import PDLLevel
+
+EDGE_SHAPES: tuple[Shape, ...] = (
+    (1, 1, 1),
+    (1, 3, 7),
+    (1, 31, 33),
+    (1, 64, 1024),
+    (1, 33, 4095),
+    (1, 1001, 264),
+    (1, 80, 8208),
+    (65, 1, 33),
+    (17, 1, 1024),
+    (2, 128, 512),
+    (5, 126, 2048),
+    (9, 47, 777),
+    (16, 96, 1040),
+    (33, 17, 130),
+)
+_FAMILY = 20
+"""Random cases that share a schedule, and most often its compiled kernel."""
+
+
+class Types(NamedTuple):
+    """The element types of A, B and C."""
+
+    a: str
+    b: str
+    out: str
+
+    @classmethod
+    def of(cls, given: DTypeLike | Sequence[DTypeLike]) -> "Types":
+        """From three types, or from that of the weights. A and C then have it too, but bf16 beside fp8 weights."""
+        if not isinstance(given, tuple | list):
+            weights = dtype_name(given)  # type: ignore[arg-type]
+            return cls("bf16", weights, "bf16") if weights == "fp8" else cls(weights, weights, weights)
+        if len(given) != 3:
+            raise ValueError(f"a mix of types names those of A, B and C, as in ('bf16', 'fp8', 'fp32'), not {given!r}")
+        return cls(*map(dtype_name, given))
+
+
+COMMON_TYPES = (*map(Types.of, DTYPES), Types("bf16", "fp32", "fp32"), Types("fp8", "fp8", "fp8"))
+
+
+class Spacing(NamedTuple):
+    """Where a matrix lies: `offset` elements past an aligned address, with `padding` elements after each row."""
+
+    offset: int = 0
+    padding: int = 0
+
+
+DENSE = (Spacing(), Spacing(), Spacing())
+PADDED = (Spacing(0, 16), Spacing(0, 32), Spacing(0, 8))
+UNALIGNED = (Spacing(1, 3), Spacing(3, 1), Spacing(1, 1))
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of a kernel."""
+
+    shape: Shape
+    types: Types
+    transpose_b: bool
+    spacings: tuple[Spacing, ...] = DENSE
+    """Of A, B and C."""
+    kind: str = "integers"
+    seed: int = 0
+    weights: Matrix | None = None
+    variant: GEMVAlgorithm | None = None
+    tile_m: int = 1
+    pdl_level: PDLLevel = PDLLevel.ON
+    constant_weights: bool = False
+    leader: "Case | None" = None
+    """The case whose schedule this one borrows."""
+
+    def operands(self) -> tuple[Array, Array]:
+        """A and B, dense and on the host."""
+        (m, n, k), (a_type, b_type, out) = self.shape, self.types
+        shape = (m, 1 if self.weights else n, k)
+        a, b = make_operands(
+            shape, a_type, b_type, transpose_b=self.transpose_b, kind=self.kind, seed=self.seed, out_dtype=out
+        )
+        if self.weights:
+            b = self.weights.values if self.weights.values.dtype == b.dtype else round_to(self.weights.values, b_type)
+        return a, b
+
+    def __str__(self) -> str:
+        spacings = zip("ABC", self.spacings, strict=True)
+        notes = [
+            self.variant.name if self.variant is not None else "",
+            f"tile_m={self.tile_m}" if self.tile_m > 1 else "",
+            "{},{},{} {} x {} into {}".format(*self.shape, *self.types),
+            "B stored (N, K)" if self.transpose_b else "B stored (K, N)",
+            *(f"{name} offset by {at.offset} and padded by {at.padding}" for name, at in spacings if any(at)),
+            f"PDL {self.pdl_level.name}" if self.pdl_level is not PDLLevel.ON else "",
+            "constant weights" if self.constant_weights else "",
+            "with the schedule for {},{},{}".format(*self.leader.shape) if self.leader else "",
+            f"weights {self.weights.name!r}" if self.weights else f"{self.kind} data",
+            f"seed {self.seed}",
+        ]
+        return ", ".join(filter(None, notes))
+
+
+def sweep(shapes: Iterable[Shape], types: Sequence[Types], seed: int, *, every_type: bool) -> Iterator[Case]:
+    """Each shape in both layouts and each spacing, on each kind of data. The types take turns, to save compiling."""
+    for number, shape in enumerate(shapes):
+        in_turn = [(types[(number + i) % len(types)], at) for i, at in enumerate((DENSE, PADDED, UNALIGNED))]
+        forms = dict.fromkeys([*((mix, DENSE) for mix in types if every_type), *in_turn])
+        for (mix, spacings), transpose_b, kind in product(forms, (True, False), KINDS):
+            yield Case(shape, mix, transpose_b, spacings, kind, seed + number)
+
+
+def on_weights(matrices: Iterable[Matrix], types: Sequence[Types] | None, seed: int) -> Iterator[Case]:
+    """Each matrix as B in both layouts, for one row of A and for several. Without `types` it keeps its own."""
+    for matrix, transpose_b, m in product(matrices, (True, False), (1, 8)):
+        n, k = matrix.values.shape if transpose_b else matrix.values.shape[::-1]
+        for mix in types or [Types.of(matrix.values.dtype)]:
+            yield Case((m, n, k), mix, transpose_b, kind="normal", seed=seed, weights=matrix)
+
+
+def random_families(count: int, types: Sequence[Types] | None, seed: int) -> Iterator[list[Case]]:
+    """`count` cases, in groups whose sizes and addresses differ in ways that seldom need another kernel."""
+    rng = random.Random(seed)
+    for start in range(0, count, _FAMILY):
+        first = _random_case(rng, types)
+        yield [first, *(_relative(rng, first) for _ in range(min(_FAMILY, count - start) - 1))]
+
+
+def _random_case(rng: random.Random, types: Sequence[Types] | None) -> Case:
+    def size(most: int) -> int:
+        multiple = rng.choice((1, 1, 2, 16, 16, 64))
+        return multiple * round((most / multiple) ** rng.random())
+
+    m, n = rng.choice([(1, size(512))] * 4 + [(rng.randint(2, 16), size(512))] * 3 + [(size(64), 1), (size(64), 24)])
+    mix = rng.choice(types or [*COMMON_TYPES, *(Types(*rng.choices(list(DTYPES), k=3)) for _ in COMMON_TYPES)])
+    spacings = tuple(Spacing(*rng.choices((0, 0, 0, 0, 0, 16, 1, 2, 4, 7), k=2)) for _ in "ABC")
+    shape = m, n, size(rng.choice((512, 8192)))
+    return Case(shape, mix, rng.random() < 0.65, spacings, rng.choice(KINDS), rng.getrandbits(31))
+
+
+def _relative(rng: random.Random, first: Case) -> Case:
+    def step() -> int:
+        return VECTOR_BYTES * rng.randrange(4)  # As many elements keep the alignment of every type.
+
+    m, n, k = first.shape
+    more = 128 * rng.randrange(3)
+    shape = m + more * (n == 1 < m), n + more * (n > 1), k - step() * (k > 256 and k % 64 > 0)
+    a, b, _ = (Spacing(at.offset + step(), at.padding + step()) for at in first.spacings)
+    spacings = a, b, Spacing(rng.randrange(4), rng.randrange(4))
+    return replace(first, shape=shape, spacings=spacings, kind=rng.choice(KINDS), seed=rng.getrandbits(31))

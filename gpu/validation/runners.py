@@ -1,0 +1,261 @@
+"""The ways to run a case: on the host or on a GPU, with a kernel of ours or the user's."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from pipelens.gpu.arrays import DeviceView, device_view
+from pipelens.gpu.codegen import generate
+from pipelens.gpu.compiler import compile_all
+from pipelens.gpu.context import DeviceContext, device_of
+from pipelens.gpu.dispatch import Choice, gemv_gpu, gemv_gpu_dispatch, plan_for
+from pipelens.gpu.operands import checked_operands
+from pipelens.gpu.validation.cases import Case, Types
+from pipelens.gpu.validation.memory import GUARD_BYTE, NAN_BYTE, frames_of
+from pipelens.gpu.variants import GEMVAlgorithm, objection
+from pipelens.reference.dtypes import Array, round_to
+from pipelens.reference.inputs import KINDS
+from pipelens.reference.interpreter import interpret
+from pipelens.reference.interpreter_warps import TIMINGS
+from pipelens.sim.gemv.limits import plan_within
+from pipelens.sim.gemv.plan import Plan
+from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.schedule import PDLLevel, Schedule
+from pipelens.sim.machine import load_machine
+
+_RUNS = 2
+
+
+class DeclinedError(Exception):
+    """The kernel does not serve the case, and says so in the proper way."""
+
+
+class StrayWriteError(Exception):
+    """The kernel wrote outside C."""
+
+
+class Runner(ABC):
+    """Runs one kernel."""
+
+    name: str
+    where: str
+
+    def versions(self, case: Case) -> list[Case]:
+        """The calls that this kernel makes of one set of operands."""
+        return [case]
+
+    def adopt(self, family: list[Case]) -> list[Case]:
+        """One call for each of a family of random cases."""
+        return [version for case in family for version in self.versions(case)]
+
+    def prepare(self, cases: Sequence[Case]) -> None:  # noqa: B027
+        """Do ahead what is quicker for many cases at once."""
+
+    @abstractmethod
+    def run(self, case: Case, a: Array, b: Array) -> list[Array]:
+        """C, from each of one or more runs."""
+
+
+def problem_of(case: Case) -> Problem:
+    """The problem that the dispatcher will see in a case."""
+    a, b, c = (frame.on_device(place << 48) for place, frame in enumerate(frames_of(case)))
+    return checked_operands(c, a, b, case.transpose_b).problem(case.pdl_level, case.constant_weights)
+
+
+class Interpreter(Runner):
+    """A schedule's program, in NumPy."""
+
+    where = "the NumPy interpreter (there is no GPU, so no CUDA ran)"
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.name, self.schedule = str(schedule), schedule
+
+    def run(self, case: Case, a: Array, b: Array) -> list[Array]:
+        card = load_machine("h100")
+        try:
+            plan = plan_within(self.schedule, problem_of(case), card.lds.bytes_per_block, card.capability, card.name)
+        except ValueError as error:
+            raise DeclinedError(error) from None
+        timing = TIMINGS[(case.seed + KINDS.index(case.kind)) % len(TIMINGS)]
+        run = partial(interpret, transpose_b=case.transpose_b, timing=timing, seed=case.seed, out_dtype=case.types.out)
+        return [run(plan.program, plan.tiling, a, b)]
+
+
+class _OnGpu(Runner):
+    def __init__(self, name: str, ctx: DeviceContext) -> None:
+        self.name, self.where, self.ctx = name, device_of(ctx).name, ctx
+
+    @abstractmethod
+    def launch(self, case: Case, c: DeviceView, a: DeviceView, b: DeviceView) -> None:
+        """Put the kernel on the stream."""
+
+    def run(self, case: Case, a: Array, b: Array) -> list[Array]:
+        ctx, (a_frame, b_frame, c_frame) = self.ctx, frames_of(case)
+        inputs = {"a": ctx.to_device(a_frame.buffer(NAN_BYTE, a)), "b": ctx.to_device(b_frame.buffer(NAN_BYTE, b))}
+        a_view = a_frame.on_device(device_view(inputs["a"]).pointer)
+        b_view = b_frame.on_device(device_view(inputs["b"]).pointer)
+        results = []
+        for _ in range(_RUNS):
+            output = ctx.to_device(c_frame.buffer(GUARD_BYTE, np.nan))
+            ctx.synchronize()  # The kernel may skip the PDL wait, or use another stream.
+            self.launch(case, c_frame.on_device(device_view(output).pointer), a_view, b_view)
+            buffer = ctx.to_host(output)
+            if stray := c_frame.broken_guards(buffer):
+                raise StrayWriteError(f"it wrote {len(stray)} cells outside C, the first at C{list(stray[0])}")
+            results.append(c_frame.inside(buffer))
+        return results
+
+
+class Generated(_OnGpu):
+    """Our kernels: a schedule, one variant, or every variant and the choice of `gemv_gpu`."""
+
+    def __init__(self, kernel: Schedule | GEMVAlgorithm | None, ctx: DeviceContext) -> None:
+        name = kernel.name if isinstance(kernel, GEMVAlgorithm) else str(kernel or "gemv_gpu and every variant")
+        super().__init__(name, ctx)
+        self.schedule = kernel if isinstance(kernel, Schedule) else None
+        self.variants: list[GEMVAlgorithm | None] = [kernel if isinstance(kernel, GEMVAlgorithm) else None]
+        if kernel is None:
+            self.variants += GEMVAlgorithm
+
+    def versions(self, case: Case) -> list[Case]:
+        tile_m = {GEMVAlgorithm.GEMV_SPLIT_K: min(case.shape[0], 2) if case.shape[1] > 1 else 1, None: 1}
+        return [replace(case, variant=variant, tile_m=tile_m.get(variant, 1)) for variant in self.variants]
+
+    def adopt(self, family: list[Case]) -> list[Case]:
+        rng, problem = Random(family[0].seed), problem_of(family[0])
+        able = [variant for variant in self.variants if variant is None or not objection(variant, problem)]
+        variant = None if None in able and rng.random() < 0.3 else rng.choice(able or self.variants)
+        options: dict[str, Any] = {
+            "variant": variant,
+            "tile_m": rng.choice((1, 2, 3, 4, 8)) if variant is GEMVAlgorithm.GEMV_SPLIT_K else 1,
+            "pdl_level": rng.choice(list(PDLLevel)),
+            "constant_weights": variant is None and rng.random() < 0.5,
+        }
+        first = replace(family[0], **options)
+        return [first, *(replace(case, leader=None if self.schedule else first, **options) for case in family[1:])]
+
+    def prepare(self, cases: Sequence[Case]) -> None:
+        plans = []
+        for case in cases:
+            try:
+                plans.append(self.plan(case))
+            except (DeclinedError, ValueError):
+                continue  # It is reported when its turn comes.
+        compile_all(map(generate, dict.fromkeys(plans)), device_of(self.ctx).capability)
+
+    def choice(self, case: Case) -> Choice:
+        return Choice(case.variant, case.tile_m, self.plan(case.leader).schedule if case.leader else self.schedule)
+
+    def plan(self, case: Case) -> Plan:
+        problem = problem_of(case)
+        if case.variant is not None and (need := objection(case.variant, problem)):
+            raise DeclinedError(f"{case.variant.name} needs {need}")
+        try:
+            return plan_for(device_of(self.ctx), self.choice(case), problem)
+        except ValueError as error:
+            if self.schedule is None:
+                raise
+            raise DeclinedError(error) from None
+
+    def run(self, case: Case, a: Array, b: Array) -> list[Array]:
+        self.plan(case)
+        return super().run(case, a, b)
+
+    def launch(self, case: Case, c: DeviceView, a: DeviceView, b: DeviceView) -> None:
+        call = partial(gemv_gpu, constant_weights=case.constant_weights)
+        if case.variant is not None:
+            call = partial(gemv_gpu_dispatch, case.variant, tile_m=case.tile_m)
+        schedule = self.choice(case).schedule
+        call(c, a, b, self.ctx, transpose_b=case.transpose_b, pdl_level=case.pdl_level, schedule=schedule)
+
+
+class UserFunction:
+    """A callable of the user's. Its parameters tell which kind it is."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        inner = function.func if isinstance(function, partial) else function
+        self.name: str = getattr(inner, "__name__", type(inner).__name__)
+        try:
+            parameters = inspect.signature(function).parameters
+        except ValueError:
+            parameters = inspect.Signature().parameters
+        arrays = sum(
+            p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty and name not in ("ctx", "transpose_b")
+            for name, p in parameters.items()
+        )
+        self.names_ctx = "ctx" in parameters
+        self.takes_layout = "transpose_b" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        self.on_gpu = arrays + self.names_ctx == 4
+        if not self.on_gpu and (arrays != 2 or self.names_ctx):
+            raise TypeError(
+                f"cannot tell how to call {self.name}: wrap it as `lambda a, b, transpose_b: C` if it takes NumPy "
+                "arrays, or as `lambda c, a, b, ctx, transpose_b: ...` if it runs on the GPU"
+            )
+
+    def serves(self, case: Case) -> bool:
+        """Whether the case's layout can be told to it. With no `transpose_b`, B is (K, N), as in `a @ b`."""
+        return self.takes_layout or not case.transpose_b
+
+    def __call__(self, case: Case, *arguments: object, **keywords: object) -> Any:
+        if self.takes_layout:
+            keywords["transpose_b"] = case.transpose_b
+        result = self.function(*arguments, **keywords)
+        if result is NotImplemented:
+            raise DeclinedError(f"{self.name} returned NotImplemented")
+        return result
+
+
+class _OfUser(Runner):
+    function: UserFunction
+
+    def versions(self, case: Case) -> list[Case]:
+        return [case] if self.function.serves(case) else []
+
+    def adopt(self, family: list[Case]) -> list[Case]:
+        return [replace(case, transpose_b=case.transpose_b and self.function.takes_layout) for case in family]
+
+
+class GpuFunction(_OfUser, _OnGpu):
+    """`fn(c, a, b, ctx)`."""
+
+    def __init__(self, function: UserFunction, ctx: DeviceContext) -> None:
+        super().__init__(function.name, ctx)
+        self.function = function
+
+    def launch(self, case: Case, c: DeviceView, a: DeviceView, b: DeviceView) -> None:
+        with self.ctx:
+            if self.function.names_ctx:
+                self.function(case, c, a, b, ctx=self.ctx)
+            else:
+                self.function(case, c, a, b, self.ctx)
+
+
+class HostFunction(_OfUser):
+    """`fn(a, b) -> C`, which chooses C's type itself."""
+
+    where = "the host"
+
+    def __init__(self, function: UserFunction) -> None:
+        self.name, self.function = function.name, function
+
+    def versions(self, case: Case) -> list[Case]:
+        a, b, _ = case.types
+        return super().versions(replace(case, types=Types(a, b, a)))
+
+    def run(self, case: Case, a: Array, b: Array) -> list[Array]:
+        frames, results = frames_of(case), []
+        for _ in range(_RUNS):
+            inputs = (frame.inside(frame.buffer(NAN_BYTE, x)) for frame, x in zip(frames[:2], (a, b), strict=True))
+            c = self.function(case, *inputs)
+            if c is None:
+                raise TypeError(f"{self.name} returned None: a function of (a, b) must return C")
+            c = np.asarray(c).copy()
+            results.append(round_to(c, "fp32") if c.dtype == np.float64 else c)
+        return results
