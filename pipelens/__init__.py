@@ -2,6 +2,7 @@
 
 from pipelens import reference
 from pipelens.checking import check
+from pipelens.comparison import compare
 from pipelens.gpu.context import DeviceContext
 from pipelens.gpu.dispatch import gemv_gpu, gemv_gpu_dispatch
 from pipelens.gpu.kernel_spans import KernelSpans
@@ -42,6 +43,7 @@ __all__ = [
     "Timeline",
     "annotate_ops",
     "check",
+    "compare",
     "disable",
     "enable",
     "gemv_gpu",

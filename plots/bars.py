@@ -197,6 +197,9 @@ def _span_label(name: str, duration_ns: int, room_pt: float) -> str:
     """The name and the duration if both fit, else the name, else enough of its start to be of use, else nothing."""
     shown = fit(name, room_pt, SMALL_PT)
     if shown.endswith("…"):
+        # An op's or a kernel's name reads better without its arguments than cut among them.
+        if (head := name.partition("(")[0].rstrip()) and shown.startswith(head):
+            return head
         return shown if room_pt >= _NARROWEST_CUT_LABEL_PT else ""
     timed = f"{shown}  {quantity(duration_ns, TIME_UNITS)}"
     return timed if width_pt(timed, SMALL_PT) <= room_pt else shown

@@ -8,6 +8,8 @@ from typing import Any
 from pipelens.sim.report import Part, Table, as_html, as_text
 from pipelens.timeline.model import Timeline
 
+UNCALIBRATED = "This machine is uncalibrated: its figures were not measured, so times are rough."
+
 
 @dataclass(frozen=True)
 class Traffic:
@@ -75,7 +77,7 @@ class Simulation:
         """A summary beside the bound, where a block's time goes, the pressure on each resource, and the bottleneck."""
         heading = [self.title, f"Simulated on {self.machine}."]
         if not self.calibrated:
-            heading[1] += " This machine is uncalibrated: its figures were not measured, so times are rough."
+            heading[1] += f" {UNCALIBRATED}"
         if self.race:
             heading.append(f"WARNING: this schedule has a race, so its results may be wrong. {self.race}")
         chain = [f"  {number}. {link}" for number, link in enumerate(self.chain, 1)]

@@ -1,0 +1,78 @@
+"""`pipelens validate`."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipelens.cli import common
+from pipelens.gpu.validation import Kernel, validate
+from pipelens.gpu.variants import GEMVAlgorithm
+from pipelens.sim.gemv.builtin import BUILTIN
+from pipelens.sim.gemv.loading import load_from_file, load_gemv_schedule
+
+
+def command(
+    kernel: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[KERNEL]",
+            help="A variant such as GEMV_SPLIT_K, a schedule, or file.py:function. By default, every variant.",
+        ),
+    ] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="M,N,K", help="A shape to try. Repeat it for more.")
+    ] = None,
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TYPE", help="The weights' type, or those of A,B,C. Repeat it for more."),
+    ] = None,
+    weights: Annotated[Path | None, typer.Option(metavar="FILE", help="Try a safetensors file's matrices.")] = None,
+    random: Annotated[int, typer.Option(metavar="N", help="Try this many random cases.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="Seeds the cases and their data.")] = 0,
+    json: common.JsonOption = False,
+) -> None:
+    """Check a kernel, ours or yours, against the reference.
+
+    With no --shape, --weights or --random, it tries a list of edge shapes. Schedules and NumPy functions need no GPU.
+    Exits with 1 if a case fails.
+    """
+    mixes = [tuple(text.lower().split(",")) if "," in text else text.lower() for text in dtype or ()]
+    chosen = _kernel_of(kernel)
+    with common.progress_bar("Validating") as progress, redirect_stdout(sys.stderr):
+        result = validate(
+            chosen,
+            shape or None,
+            dtypes=mixes or None,
+            weights=weights,
+            random_cases=random,
+            seed=seed,
+            progress=progress,
+        )
+    if json:
+        common.print_json(result.to_dict())
+    else:
+        print(result)
+    if result.failed:
+        raise typer.Exit(common.FAILED)
+
+
+def _kernel_of(text: str | None) -> Kernel:
+    if text is None:
+        return None
+    if (variant := text.upper().replace("-", "_")) in GEMVAlgorithm.__members__:
+        return GEMVAlgorithm[variant]
+    path, _, name = text.rpartition(":")
+    if path and name.isidentifier():
+        function = load_from_file(Path(path), name)
+        if not callable(function):
+            raise ValueError(f"{path}: `{name}` is a {type(function).__name__}: name a function")
+        return function
+    if text not in BUILTIN and not text.endswith(".py") and not Path(text).is_file():
+        raise ValueError(
+            f"unknown kernel {text!r}: use a variant ({', '.join(GEMVAlgorithm.__members__)}), a built-in schedule "
+            f"({', '.join(BUILTIN)}), a schedule file, or file.py:function"
+        )
+    return load_gemv_schedule(text)

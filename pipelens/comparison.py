@@ -1,0 +1,87 @@
+"""The main job: simulate a schedule, validate it, and set the prediction beside a measurement."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pipelens.comparison_result import Comparison
+from pipelens.comparison_validity import Validity, validate_on_gpu, validate_on_host
+from pipelens.gpu.context import DeviceContext, NoGPUError
+from pipelens.gpu.launch import machine_of
+from pipelens.gpu.measure import measure
+from pipelens.gpu.timing import Workbench
+from pipelens.sim.gemv.loading import ScheduleSpec, load_gemv_schedule
+from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.schedule import PDLLevel, Schedule
+from pipelens.sim.machine import Machine, load_machine
+from pipelens.sim.pipeline.dependencies import Depth
+from pipelens.sim.recording import find_recorded
+from pipelens.sim.result import Simulation
+from pipelens.simulation import simulate_schedule
+
+_NOT_TIMED = "A schedule that is not valid is not timed, so the simulation stands alone."
+
+
+def compare(
+    schedule: ScheduleSpec = "ring",
+    shape: Sequence[int] | str = (1, 4096, 4096),
+    machine: Machine | str | os.PathLike[str] | None = None,
+    *,
+    depth: Depth | None = None,
+    dtype: str = "bf16",
+    transpose_b: bool = True,
+    pdl_level: PDLLevel = PDLLevel.OFF,
+    constant_weights: bool = False,
+    weights_in_l2: bool = False,
+    use_gpu: bool = True,
+    ctx: DeviceContext | None = None,
+) -> Comparison:
+    """Simulate, validate and measure a schedule. The arguments are those of `simulate`.
+
+    It runs on `ctx`, or on the first GPU, and by default simulates that card. With no GPU, or without `use_gpu`, the
+    interpreter validates it, and the measurement is a shipped recording, if one matches. Nothing is written.
+    """
+    if ctx is not None and not use_gpu:
+        raise ValueError("use_gpu=False contradicts ctx: give one or the other")
+    problem = Problem.of(
+        shape,
+        dtype,
+        transpose_b=transpose_b,
+        pdl_level=pdl_level,
+        constant_weights=constant_weights,
+        weights_in_l2=weights_in_l2,
+    )
+    loaded, chosen = load_gemv_schedule(schedule, depth), None if machine is None else load_machine(machine)
+    no_gpu = "the GPU was turned off for this run"
+    if use_gpu and ctx is None:
+        try:
+            ctx = DeviceContext()
+        except NoGPUError as error:
+            no_gpu = str(error)
+    chosen = chosen or (machine_of(ctx) if ctx else load_machine("h100"))
+    simulation = simulate_schedule(loaded, problem, chosen)
+    if simulation.race:
+        return Comparison(simulation, Validity("the verifier", (simulation.race,)), notes=(_NOT_TIMED,))
+    if ctx:
+        return _live(simulation, loaded, problem, ctx)
+    result = _recorded(simulation, loaded, problem, chosen)
+    return replace(result, notes=(*result.notes, f"Nothing was measured live: {no_gpu}."))
+
+
+def _live(simulation: Simulation, schedule: Schedule, problem: Problem, ctx: DeviceContext) -> Comparison:
+    validity = validate_on_gpu(schedule, problem, ctx)
+    if validity.failures:
+        return Comparison(simulation, validity, notes=(_NOT_TIMED,))
+    measurement = measure(Workbench(ctx), schedule, problem, spans=True)
+    return Comparison(simulation, validity, measurement, "live", f"measured live on {ctx.name}")
+
+
+def _recorded(simulation: Simulation, schedule: Schedule, problem: Problem, machine: Machine) -> Comparison:
+    validity = validate_on_host(schedule, problem)
+    if validity.failures:
+        return Comparison(simulation, validity, notes=(_NOT_TIMED,))
+    if found := find_recorded(schedule, problem, machine.card):
+        header, case = found
+        return Comparison(simulation, validity, case.measurement, "recorded", header.label)
+    note = f"No recording matches this schedule and shape on {machine.card}, so the simulation stands alone."
+    return Comparison(simulation, validity, notes=(note,))

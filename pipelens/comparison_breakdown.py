@@ -1,0 +1,99 @@
+"""Splits a launch's time into parts that add up, so that a disagreement can be laid at one of them."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pipelens.sim.pipeline.program import Phase
+from pipelens.sim.recording import Measurement
+from pipelens.sim.result import Simulation
+from pipelens.timeline.model import Timeline
+
+LAUNCH_GAP = "launch gap"
+IDLE = "slot without a block"
+SPAN_COST = "less the spans' cost"
+_AGREEMENT = 0.02
+
+
+@dataclass(frozen=True)
+class Share:
+    """One part of a launch, in simulation and on the GPU."""
+
+    name: str
+    simulated_us: float
+    measured_us: float | None
+
+    @property
+    def error_us(self) -> float:
+        """Simulated less measured."""
+        return 0.0 if self.measured_us is None else self.simulated_us - self.measured_us
+
+
+def break_down(simulation: Simulation, measurement: Measurement | None) -> list[Share]:
+    """The launch gap, each phase, and the rest, along one slot for a resident block on the busiest SM."""
+    timeline = simulation.timeline
+    launch = {span.name: span.duration_ns / 1e3 for span in timeline.spans if span.category == "launch"}
+    # Launches that overlap have no gap, and last longer than the interval between them.
+    gap = launch.get(LAUNCH_GAP, simulation.time_us - launch["kernel"])
+    simulated = _parts(simulation.time_us, gap, simulation.phases_us, blocks_a_slot(timeline))
+    if measurement is None or (spans := measurement.spans) is None:
+        return [Share(name, us, None) for name, us in simulated.items()]
+    measured = _parts(spans.time_us, spans.launch_gap_us, spans.phases_us, blocks_a_slot(measurement.timeline("")))
+    measured[SPAN_COST] = measurement.time_us - spans.time_us
+    names = [name for name in (LAUNCH_GAP, *map(str, Phase), IDLE, SPAN_COST) if name in simulated | measured]
+    return [Share(name, simulated.get(name, 0.0), measured.get(name, 0.0)) for name in names]
+
+
+def blocks_a_slot(timeline: Timeline) -> float:
+    """How many blocks follow each other in one slot, on average."""
+    phases = [span for span in timeline.spans if span.category == "phase"]
+    return len({span.args["block"] for span in phases}) / len({span.track for span in phases})
+
+
+def _parts(total_us: float, gap_us: float, phases_us: Mapping[str, float], blocks: float) -> dict[str, float]:
+    parts = {LAUNCH_GAP: gap_us} | {phase: us * blocks for phase, us in phases_us.items()}
+    return parts | {IDLE: total_us - sum(parts.values())}
+
+
+def explain(shares: list[Share], simulation: Simulation, measurement: Measurement) -> list[str]:
+    """Which part carries the error, and whether the error stands out from the GPU's own spread."""
+    error, times = simulation.time_us - measurement.time_us, measurement.times_us
+    lines = [f"The simulation is {abs(error) / measurement.time_us:.1%} {'above' if error > 0 else 'below'} the GPU."]
+    if abs(error) <= _AGREEMENT * measurement.time_us:
+        direction, verdict = None, "The totals agree, and the part that differs most is"
+    else:
+        direction, verdict = error, "The part that carries most of that is"
+    if parts := [share for share in shares if share.measured_us is not None and share.name != SPAN_COST]:
+        worst = max(parts, key=lambda share: share.error_us * (direction or share.error_us))
+        lines += [f"{verdict} '{worst.name}', at {worst.error_us:+.2f} us.", _cause(worst.name, simulation.timeline)]
+    lines.append(f"Between runs: {len(times)} replays range from {min(times):.2f} to {max(times):.2f} us")
+    if spans := measurement.spans:
+        phase = max(spans.run_spread_us, key=spans.run_spread_us.__getitem__)
+        lines[-1] += f", and a block's {phase} varies most, by {spans.run_spread_us[phase]:.2f} us"
+        lines.append(f"Between SMs: the last finishes {spans.sm_spread_us:.2f} us after the first")
+    return [line if line.endswith(".") else f"{line}." for line in lines]
+
+
+def _cause(part: str, timeline: Timeline) -> str:
+    if part == LAUNCH_GAP:
+        return "That is the time between two kernels, which the machine file's [launch] section sets."
+    if part == IDLE:
+        return "That is the time before a slot's first block, between its blocks, and while later blocks finish."
+    # The GPU shows a phase's length but not its stalls, so the wait comes from the simulation.
+    cause, share = main_wait(timeline, part)
+    if not cause:
+        return f"In simulation the {part} never stalls, so look at the cost of its instructions."
+    return f"In simulation {share:.0%} of the {part} is spent waiting for {cause}, its largest wait."
+
+
+def main_wait(timeline: Timeline, phase: str) -> tuple[str, float]:
+    """The cause for which the first slot's blocks wait longest in a phase, and its share of that phase."""
+    spans = sorted(timeline.select(name=phase, track="blocks 0").spans, key=lambda span: span.start_ns)
+    starts, waits = [span.start_ns for span in spans], Counter[str]()
+    for stall in timeline.select(track="stalls").spans:
+        if place := bisect_right(starts, stall.start_ns):
+            waits[stall.args["cause"]] += max(0, min(stall.end_ns, spans[place - 1].end_ns) - stall.start_ns)
+    for cause, waited in (+waits).most_common(1):
+        return cause, waited / sum(span.duration_ns for span in spans)
+    return "", 0.0

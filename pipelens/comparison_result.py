@@ -1,0 +1,169 @@
+"""What `compare` returns: it prints, plots and saves."""
+
+import os
+from base64 import b64encode
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from io import BytesIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pipelens.comparison_breakdown import Share, blocks_a_slot, break_down, explain
+from pipelens.comparison_validity import Validity
+from pipelens.sim.recording import Measurement
+from pipelens.sim.report import Part, Table, as_html, as_text
+from pipelens.sim.result import UNCALIBRATED, Simulation
+from pipelens.timeline.files import atomic_write
+from pipelens.timeline.model import Timeline
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FILES = PICTURE, SIMULATED, MEASURED = "timeline.png", "simulated.json", "measured.json"
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """A prediction beside a measurement."""
+
+    simulation: Simulation
+    _validity: Validity
+    _measurement: Measurement | None = None
+    measured_source: Literal["live", "recorded"] | None = None
+    measured_label: str | None = None
+    """The card, and a recording's date."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def simulated_us(self) -> float:
+        """The predicted interval between back-to-back launches."""
+        return self.simulation.time_us
+
+    @property
+    def measured_us(self) -> float | None:
+        """That interval on the GPU, for the kernel without spans."""
+        return self._measurement.time_us if self._measurement else None
+
+    @property
+    def valid(self) -> bool:
+        """Whether the schedule is free of races, and its output matches the reference."""
+        return not self._validity.failures
+
+    @cached_property
+    def measured_timeline(self) -> Timeline | None:
+        """One launch of the kernel with spans, on the busiest SM."""
+        return self._measurement.timeline(str(self.measured_label)) if self._measurement else None
+
+    def plot(self, *, figure: "Figure | None" = None) -> "Figure":
+        """Draw the simulated timeline above the measured one, on one time axis."""
+        from pipelens.plots import plot_comparison
+
+        title = self.simulation.title + ("" if self.valid else " (NOT valid)")
+        return plot_comparison(self.simulation.timeline, self.measured_timeline, title=title, figure=figure)
+
+    def save(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write timeline.png, simulated.json and measured.json, and return their paths.
+
+        With no measurement, an earlier run's measured.json is removed, since it belongs to something else.
+        """
+        from pipelens.plots import save_figure
+
+        figure, folder = self.plot(), Path(folder)
+        writers = {PICTURE: lambda path: save_figure(figure, path), SIMULATED: self.simulation.timeline.save}
+        if self.measured_timeline:
+            writers[MEASURED] = self.measured_timeline.save
+        folder.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as together:
+            for name, write in writers.items():
+                write(together.enter_context(atomic_write(folder / name)))
+            if MEASURED not in writers:
+                (folder / MEASURED).unlink(missing_ok=True)
+        return [folder / name for name in writers]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as JSON types."""
+        measured = self._measurement
+        spans = measured.spans if measured else None
+        return {
+            "title": self.simulation.title,
+            "simulated_us": self.simulated_us,
+            "measured_us": self.measured_us,
+            "measured_source": self.measured_source,
+            "measured_label": self.measured_label,
+            "bound_us": self.simulation.bound_us,
+            "valid": self.valid,
+            "validation": {"method": self._validity.method, "failures": list(self._validity.failures)},
+            "parts": list(map(asdict, self._shares)),
+            "explanation": self._explanation(),
+            "runs_us": list(measured.times_us) if measured else [],
+            "sm_spread_us": spans.sm_spread_us if spans else None,
+            "notes": self._notes(),
+            "simulation": self.simulation.to_dict(),
+        }
+
+    def __str__(self) -> str:
+        return as_text(self._report())
+
+    def __repr__(self) -> str:
+        measured = f"{self.measured_us:.2f} us {self.measured_label}" if self._measurement else "not measured"
+        verdict = "valid" if self.valid else "NOT valid"
+        return f"<Comparison of {self.simulation.title}: {self.simulated_us:.2f} us simulated, {measured}, {verdict}>"
+
+    def _repr_html_(self) -> str:
+        if self._no_timeline:
+            return as_html(self._report())
+        image = BytesIO()
+        self.plot().savefig(image, format="png")
+        source = f"data:image/png;base64,{b64encode(image.getvalue()).decode()}"
+        return f'{as_html(self._report())}<img alt="The timelines" src="{source}">'
+
+    @property
+    def has_timeline(self) -> bool:
+        """False for a launch that is too long to draw. Then `plot` and `save` raise ValueError."""
+        return not self._no_timeline
+
+    @cached_property
+    def _no_timeline(self) -> str:
+        try:
+            _ = self.simulation.timeline
+        except ValueError as error:
+            return f"There is no picture, and no time for each phase, since {error}."
+        return ""
+
+    @cached_property
+    def _shares(self) -> list[Share]:
+        return break_down(self.simulation, self._measurement) if self.has_timeline else []
+
+    def _explanation(self) -> list[str]:
+        return explain(self._shares, self.simulation, self._measurement) if self._measurement else []
+
+    def _notes(self) -> list[str]:
+        return [*self.notes, *filter(None, [self._no_timeline])]
+
+    def _report(self) -> list[Part]:
+        simulation = self.simulation
+        heading = [
+            simulation.title,
+            f"Predicted: simulated on {simulation.machine}.{'' if simulation.calibrated else f' {UNCALIBRATED}'}",
+            f"Measured: {self.measured_label or 'nothing'}.",
+            str(self._validity),
+        ]
+        findings = [*self._explanation(), f"The simulated bottleneck is {simulation.bottleneck}."]
+        return list(filter(None, ["\n".join(heading), self._table(), "\n".join(findings), "\n".join(self._notes())]))
+
+    def _table(self) -> Table:
+        rows = [_row(share) for share in self._shares]
+        rows.append(_row(Share("total", self.simulated_us, self.measured_us)))
+        rows.append(["bandwidth bound", f"{self.simulation.bound_us:.2f}", "", ""])
+        headings = ["", "predicted", "recorded" if self.measured_source == "recorded" else "measured", "error"]
+        title = "Microseconds from one launch to the next"
+        if self.has_timeline and (blocks := blocks_a_slot(self.simulation.timeline)) > 1:
+            title += f". A phase is summed over the {blocks:.1f} blocks that follow each other in a slot"
+        columns = 4 if self._measurement else 2
+        return Table(title, headings[:columns], [row[:columns] for row in rows])
+
+
+def _row(share: Share) -> list[str]:
+    measured = ["", ""] if share.measured_us is None else [f"{share.measured_us:z.2f}", f"{share.error_us:+z.2f}"]
+    return [share.name, f"{share.simulated_us:z.2f}", *measured]
