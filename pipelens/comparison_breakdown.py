@@ -40,7 +40,7 @@ def break_down(simulation: Simulation, measurement: Measurement | None) -> list[
     if measurement is None or (spans := measurement.spans) is None:
         return [Share(name, us, None) for name, us in simulated.items()]
     measured = _parts(spans.time_us, spans.launch_gap_us, spans.phases_us, blocks_a_slot(measurement.timeline("")))
-    measured[SPAN_COST] = measurement.time_us - spans.time_us
+    measured[SPAN_COST] = round(measurement.time_us - spans.time_us, 3)
     names = [name for name in (LAUNCH_GAP, *map(str, Phase), IDLE, SPAN_COST) if name in simulated | measured]
     return [Share(name, simulated.get(name, 0.0), measured.get(name, 0.0)) for name in names]
 
@@ -53,7 +53,8 @@ def blocks_a_slot(timeline: Timeline) -> float:
 
 def _parts(total_us: float, gap_us: float, phases_us: Mapping[str, float], blocks: float) -> dict[str, float]:
     parts = {LAUNCH_GAP: gap_us} | {phase: us * blocks for phase, us in phases_us.items()}
-    return parts | {IDLE: total_us - sum(parts.values())}
+    parts[IDLE] = total_us - sum(parts.values())
+    return {name: round(us, 3) for name, us in parts.items()}
 
 
 def explain(shares: list[Share], simulation: Simulation, measurement: Measurement) -> list[str]:

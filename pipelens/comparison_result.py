@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FILES = PICTURE, SIMULATED, MEASURED = "timeline.png", "simulated.json", "measured.json"
+_CAPTION_IN = 0.45
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,7 +61,26 @@ class Comparison:
         from pipelens.plots import plot_comparison
 
         title = self.simulation.title + ("" if self.valid else " (NOT valid)")
-        return plot_comparison(self.simulation.timeline, self.measured_timeline, title=title, figure=figure)
+        drawn = plot_comparison(self.simulation.timeline, self.measured_timeline, title=title, figure=figure)
+        drawn.supxlabel(self._caption(), fontsize=9, parse_math=False)
+        if figure is None:
+            drawn.set_figheight(drawn.get_figheight() + _CAPTION_IN)
+        return drawn
+
+    def _caption(self) -> str:
+        """The drawn launches differ a little from the reported times, so the picture gives those too."""
+        times, drawn = f"{self.simulated_us:.2f} µs predicted", "simulated without shortcuts"
+        if self.measured_us is not None:
+            times += f", {self.measured_us:.2f} µs {self._measured_word}"
+            drawn += " and measured with in-kernel spans"
+        return (
+            f"From one launch to the next: {times}, against a bandwidth bound of {self.simulation.bound_us:.2f} µs.\n"
+            f"Drawn: one launch on the busiest SM, {drawn}."
+        )
+
+    @property
+    def _measured_word(self) -> str:
+        return "recorded" if self.measured_source == "recorded" else "measured"
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write timeline.png, simulated.json and measured.json, and return their paths.
@@ -142,11 +162,11 @@ class Comparison:
         return [*self.notes, *filter(None, [self._no_timeline])]
 
     def _report(self) -> list[Part]:
-        simulation = self.simulation
+        simulation, label = self.simulation, self.measured_label or "not measured"
         heading = [
             simulation.title,
-            f"Predicted: simulated on {simulation.machine}.{'' if simulation.calibrated else f' {UNCALIBRATED}'}",
-            f"Measured: {self.measured_label or 'nothing'}.",
+            f"Simulated on {simulation.machine}.{'' if simulation.calibrated else f' {UNCALIBRATED}'}",
+            f"{label[0].upper()}{label[1:]}.",
             str(self._validity),
         ]
         findings = [*self._explanation(), f"The simulated bottleneck is {simulation.bottleneck}."]
@@ -156,7 +176,7 @@ class Comparison:
         rows = [_row(share) for share in self._shares]
         rows.append(_row(Share("total", self.simulated_us, self.measured_us)))
         rows.append(["bandwidth bound", f"{self.simulation.bound_us:.2f}", "", ""])
-        headings = ["", "predicted", "recorded" if self.measured_source == "recorded" else "measured", "error"]
+        headings = ["", "predicted", self._measured_word, "error"]
         title = "Microseconds from one launch to the next"
         if self.has_timeline and (blocks := blocks_a_slot(self.simulation.timeline)) > 1:
             title += f". A phase is summed over the {blocks:.1f} blocks that follow each other in a slot"

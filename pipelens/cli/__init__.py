@@ -1,20 +1,16 @@
 """The command line: it parses and prints, and leaves the work to the functions of `pipelens`."""
 
-from importlib import import_module
 from importlib.metadata import version
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
+from pipelens.cli import accuracy, bench, calibrate, check, compare, plot, simulate, tune, validate
 from pipelens.cli.common import guarded
 
-_COMMANDS = ("compare", "simulate", "check", "validate", "plot", "tune", "calibrate", "bench", "accuracy")
-
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _name in _COMMANDS:
-    if find_spec(f"{__name__}.{_name}"):
-        app.command(_name)(guarded(import_module(f"{__name__}.{_name}").command))
+for _module in (compare, simulate, check, validate, plot, tune, calibrate, bench, accuracy):
+    app.command(_module.__name__.rpartition(".")[2])(guarded(_module.command))
 
 
 def _print_version(asked: bool) -> None:

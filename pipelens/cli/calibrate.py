@@ -7,6 +7,7 @@ import msgspec
 import typer
 
 from pipelens.cli import common
+from pipelens.gpu.calibration import calibrate
 from pipelens.gpu.context import DeviceContext
 from pipelens.sim.machine import machine_text
 from pipelens.timeline.files import atomic_write
@@ -20,7 +21,6 @@ def command(
     """Measure this GPU into a machine file."""
     common.require_writable(out)
     ctx = DeviceContext()
-    from pipelens.gpu.calibration import calibrate
 
     with common.progress_bar(f"Calibrating {ctx.name}") as progress:
         machine = calibrate(ctx, name=name, progress=progress)

@@ -22,7 +22,7 @@ _NAME_CHARACTERS = 60
 def command(
     trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A Chrome trace: ours, PyTorch's or another's.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The picture to write, as PNG, SVG or PDF.")],
-    second: Annotated[Path | None, typer.Argument(metavar="[TRACE]", help="A trace to compare it with.")] = None,
+    second: Annotated[Path | None, typer.Argument(metavar="TRACE", help="A trace to compare it with.")] = None,
     start: Annotated[
         str | None, typer.Option(metavar="TIME", help="From this long after a trace's start: 250us, 1.5ms. Bare: us.")
     ] = None,

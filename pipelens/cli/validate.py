@@ -18,7 +18,7 @@ def command(
     kernel: Annotated[
         str | None,
         typer.Argument(
-            metavar="[KERNEL]",
+            metavar="KERNEL",
             help="A variant such as GEMV_SPLIT_K, a schedule, or file.py:function. By default, every variant.",
         ),
     ] = None,

@@ -1,10 +1,12 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import pipelens
 from pipelens import Span, Timeline
 from pipelens.cli import calibrate, common
 from pipelens.sim.machine import load_machine
@@ -46,6 +48,11 @@ def test_every_command_has_help_and_its_options_are_documented(command):
     assert "--json" in options
     assert f"pipelens {command}" in page
     assert [option for option in options if option not in page and f"--no-{option[2:]}" not in page] == []
+
+
+def test_every_public_name_is_documented():
+    page = (EXAMPLES.parent / "docs" / "api.md").read_text()
+    assert set(pipelens.__all__) - set(re.findall(r"`(\w+)", page)) == set()
 
 
 def test_version():

@@ -79,8 +79,14 @@ def test_the_report_and_its_notebook_form(recorded):
     lines = [line.split() for line in str(result).splitlines()]
     assert ["total", f"{result.simulated_us:.2f}", "10.00", f"{result.simulated_us - 10:+.2f}"] in lines
     assert ["bandwidth", "bound", f"{result.simulation.bound_us:.2f}"] in lines
-    for fact in (recorded, "from 9.50 to 11.00 us", "epilogue varies most, by 0.25 us", "0.75 us after the first"):
+    for fact in (
+        f"R{recorded[1:]}",
+        "from 9.50 to 11.00 us",
+        "epilogue varies most, by 0.25 us",
+        "0.75 us after the first",
+    ):
         assert fact in str(result)
+    assert f"{result.simulated_us:.2f} µs predicted, 10.00 µs recorded" in result.plot().get_supxlabel()
     html = result._repr_html_()
     assert ("&lt;i&gt;$x$" in html, "<i>" in html, "data:image/png" in html) == (True, False, True)
 
