@@ -1,6 +1,7 @@
 """The GPU and the stream that a call runs on."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
@@ -43,11 +44,11 @@ def _open(index: int) -> "Device":
 
 
 def _stream_handle(stream: Any) -> int:
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
     for name in ("cuda_stream", "ptr", "handle"):  # PyTorch, CuPy, PyCUDA
         if hasattr(stream, name):
             return int(getattr(stream, name))
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
     return whole_number("a stream that is not PyTorch's, CuPy's or PyCUDA's", stream, 0)
 
 
@@ -167,7 +168,14 @@ class DeviceArray:
     def __init__(self, ctx: DeviceContext, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = tuple(shape), dtype
         self._memory = device_of(ctx).allocate(int(np.prod(shape)) * dtype.itemsize)
+        weakref.finalize(self, _free, device_of(ctx), self._memory)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": (int(self._memory), False)}
+
+
+def _free(device: "Device", memory: Any) -> None:
+    # Left to itself, PyCUDA leaks memory that is dropped by any thread but the one that opened the context.
+    with device:
+        memory.free()

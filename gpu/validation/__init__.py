@@ -2,27 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from numbers import Number
 from typing import Any
 
 from pipelens.gpu.context import DeviceContext, NoGPUError
 from pipelens.gpu.validation.cases import COMMON_TYPES, EDGE_SHAPES, Case, Types, on_weights, random_families, sweep
+from pipelens.gpu.validation.judging import run_cases
 from pipelens.gpu.validation.result import Failure, Validation
-from pipelens.gpu.validation.runners import (
-    DeclinedError,
-    Generated,
-    GpuFunction,
-    HostFunction,
-    Interpreter,
-    Runner,
-    StrayWriteError,
-    UserFunction,
-)
+from pipelens.gpu.validation.runners import Generated, GpuFunction, HostFunction, Interpreter, Runner, UserFunction
 from pipelens.gpu.variants import GEMVAlgorithm
 from pipelens.gpu.weights import load_matrices
-from pipelens.reference.bound import check_output
-from pipelens.reference.dtypes import Array
+from pipelens.sim.gemv.loading import load_gemv_schedule
 from pipelens.sim.gemv.problem import Shape, as_shape
 from pipelens.sim.gemv.schedule import Schedule
 from pipelens.sim.pipeline.ops import whole_number
@@ -33,8 +23,6 @@ Kernel = Schedule | GEMVAlgorithm | str | os.PathLike[str] | Callable[..., Any] 
 
 _MAX_ELEMENTS = 2**31
 _MAX_RANDOM_CASES = 10**6
-_BATCH = 1000
-"""Cases whose kernels are compiled together."""
 
 
 def validate(
@@ -72,7 +60,7 @@ def validate(
     runner = _runner(kernel, ctx)
     groups = [runner.versions(case) for case in planned]
     groups += [[case] for family in random_families(count, types, seed) for case in runner.adopt(family)]
-    return _run(runner, groups, progress or (lambda done, total: None))
+    return run_cases(runner, groups, progress or (lambda done, total: None))
 
 
 def _shapes(given: Any) -> list[Shape]:
@@ -83,7 +71,7 @@ def _shapes(given: Any) -> list[Shape]:
     for m, n, k in shapes:
         if max(m * k, n * k, 8 * m * n) > _MAX_ELEMENTS:
             raise ValueError(
-                f"{m},{n},{k} is too large to validate: A and B may have {_MAX_ELEMENTS} elements, and C an eighth of it"
+                f"{m},{n},{k} is too large to validate: keep A and B within 2^31 elements, and C within 2^28"
             )
     return shapes
 
@@ -101,9 +89,7 @@ def _runner(kernel: Kernel, ctx: DeviceContext | None) -> Runner:
     if isinstance(kernel, str) and kernel in GEMVAlgorithm.__members__:
         kernel = GEMVAlgorithm[kernel]
     if isinstance(kernel, str | os.PathLike):
-        from pipelens.sim.gemv.loading import load_schedule
-
-        kernel = load_schedule(kernel)
+        kernel = load_gemv_schedule(kernel)
     if callable(kernel):
         function = UserFunction(kernel)
         return GpuFunction(function, ctx or DeviceContext()) if function.on_gpu else HostFunction(function)
@@ -115,41 +101,3 @@ def _runner(kernel: Kernel, ctx: DeviceContext | None) -> Runner:
         if isinstance(kernel, Schedule):
             return Interpreter(kernel)
         raise
-
-
-def _run(runner: Runner, groups: list[list[Case]], progress: Callable[[int, int], object]) -> Validation:
-    """The cases of a group have the same operands."""
-    cases = [(case, group[0]) for group in groups for case in group]
-    operands_of = lru_cache(maxsize=1)(Case.operands)
-    failures, refusals = [], []
-    progress(0, len(cases))
-    for done, (case, first) in enumerate(cases):
-        if done % _BATCH == 0:
-            runner.prepare([case for case, _ in cases[done : done + _BATCH]])
-        try:
-            if failure := _judge(runner, case, *operands_of(first)):
-                failures.append(failure)
-        except DeclinedError as refusal:
-            refusals.append(str(refusal))
-        progress(done + 1, len(cases))
-    if len(refusals) == len(cases):
-        reason = refusals[0] if refusals else "`shapes` is empty, so give it an (M, N, K)"
-        raise ValueError(f"nothing was validated, as no case could run: {reason}")
-    return Validation(runner.name, runner.where, len(cases) - len(refusals), len(refusals), failures)
-
-
-def _judge(runner: Runner, case: Case, a: Array, b: Array) -> Failure | None:
-    try:
-        c, *repeats = runner.run(case, a, b)
-        verdict = check_output(c, a, b, transpose_b=case.transpose_b, exact=case.kind == "integers")
-    except DeclinedError:
-        raise
-    except StrayWriteError as error:
-        return Failure(str(case), str(error))
-    except Exception as error:
-        return Failure(str(case), f"{type(error).__name__}: {error}")
-    if not verdict.ok:
-        return Failure(str(case), str(verdict), verdict)
-    if any(again.tobytes() != c.tobytes() for again in repeats):
-        return Failure(str(case), "a second run on the same operands gave other bits")
-    return None

@@ -31,7 +31,7 @@ EDGE_SHAPES: tuple[Shape, ...] = (
     (16, 96, 1040),
     (33, 17, 130),
 )
-_FAMILY = 20
+_FAMILY = 10
 """Random cases that share a schedule, and most often its compiled kernel."""
 
 
@@ -159,6 +159,7 @@ def _relative(rng: random.Random, first: Case) -> Case:
     m, n, k = first.shape
     more = 128 * rng.randrange(3)
     shape = m + more * (n == 1 < m), n + more * (n > 1), k - step() * (k > 256 and k % 64 > 0)
-    a, b, _ = (Spacing(at.offset + step(), at.padding + step()) for at in first.spacings)
+    # Padding a B of one column would change its layout.
+    a, b, _ = (Spacing(at.offset + step(), at.padding + step() * (n > 1)) for at in first.spacings)
     spacings = a, b, Spacing(rng.randrange(4), rng.randrange(4))
     return replace(first, shape=shape, spacings=spacings, kind=rng.choice(KINDS), seed=rng.getrandbits(31))

@@ -1,0 +1,85 @@
+"""What gemv_gpu costs the host: a repeated call against F.linear, and the first call for a new shape.
+
+Needs a GPU and PyTorch. Exits with 1 if a target is missed.
+"""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from statistics import median
+
+import torch
+from torch.nn.functional import linear
+
+from pipelens import DeviceContext, gemv_gpu
+
+CALLS, ROUNDS = 200, 51
+"""Few enough calls in a round that the launch queue never fills, which would make the host wait for the GPU."""
+FIRST_CALL_LIMIT_S = 3
+NEW_SHAPES = [
+    ((1, 4096, 4096), True),
+    ((1, 50257, 768), True),
+    ((1, 1000, 28672), True),
+    ((8, 14336, 4096), True),
+    ((16, 5120, 13824), True),
+    ((1, 11008, 4096), False),
+    ((5, 3001, 4095), False),
+]
+
+
+def operands(shape: tuple[int, int, int], transpose_b: bool = True) -> list[torch.Tensor]:
+    m, n, k = shape
+    sizes = (m, n), (m, k), (n, k) if transpose_b else (k, n)
+    return [torch.randn(size, device="cuda", dtype=torch.bfloat16) for size in sizes]
+
+
+def seconds(call: Callable[[], object], count: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) / count
+
+
+def first_call(ctx: DeviceContext, shape: tuple[int, int, int], transpose_b: bool) -> float:
+    c, a, b = operands(shape, transpose_b)
+    return seconds(lambda: gemv_gpu(c, a, b, ctx, transpose_b=transpose_b), 1)
+
+
+def repeated_calls(ctx: DeviceContext) -> dict[str, float]:
+    """The median microseconds of each kind of call. They take turns, so that all meet the same conditions."""
+    c, a, b = operands((1, 256, 256))
+    bias = c[0].clone()
+    calls = {
+        "F.linear": lambda: linear(a, b),
+        "gemv_gpu": lambda: gemv_gpu(c, a, b, ctx, transpose_b=True),
+        "F.linear with a bias": lambda: linear(a, b, bias),
+        "gemv_gpu with a bias": lambda: gemv_gpu(
+            c, a, b, ctx, transpose_b=True, elementwise_lambda_fn=lambda idx, value: value + bias[idx[1]]
+        ),
+    }
+    rounds = [{name: seconds(call, CALLS) for name, call in calls.items()} for _ in range(ROUNDS)]
+    return {name: 1e6 * median(times[name] for times in rounds) for name in calls}
+
+
+def main() -> int:
+    ctx = DeviceContext()
+    print(f"{ctx.name}, PyTorch {torch.__version__}, bf16")
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["PIPELENS_CACHE_DIR"] = empty
+        first = {form: first_call(ctx, *form) for form in NEW_SHAPES}
+        repeated = repeated_calls(ctx)
+    for (shape, transpose_b), taken in first.items():
+        print(f"first call, {shape}, B stored {'(N, K)' if transpose_b else '(K, N)'}: {taken:.2f} s")
+    for name, taken in repeated.items():
+        print(f"repeated call, {name}: {taken:.1f} us")
+    slowest, ratio = max(first.values()), repeated["gemv_gpu"] / repeated["F.linear"]
+    print(f"slowest first call: {slowest:.2f} s (target: at most {FIRST_CALL_LIMIT_S})")
+    print(f"gemv_gpu over F.linear: {ratio:.2f} (target: at most 1)")
+    return int(slowest > FIRST_CALL_LIMIT_S or ratio > 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

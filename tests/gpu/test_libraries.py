@@ -1,0 +1,180 @@
+"""Living in a process with PyTorch, CuPy, PyCUDA or JAX: their arrays, streams, graphs and contexts."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+from pipelens import DeviceContext, PDLLevel, gemv_gpu
+from support.on_gpu import PROGRAMS, filled, late_writer, on_own_stream, run_program, values
+
+pytestmark = pytest.mark.gpu
+
+A = (np.arange(2 * 96, dtype=np.float32) % 5).reshape(2, 96)
+B = (np.arange(40 * 96, dtype=np.float32) % 7).reshape(40, 96)
+
+
+@pytest.fixture
+def torch(ctx):
+    module = pytest.importorskip("torch")
+    return module if module.cuda.is_available() else pytest.skip("this PyTorch has no CUDA")
+
+
+@pytest.fixture
+def cupy(ctx):
+    return pytest.importorskip("cupy")
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self):
+        return self.array.__dlpack__()
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+@pytest.mark.parametrize("name", ["float32", "float16", "bfloat16", "float8_e4m3fn"])
+def test_torch_tensors_of_each_type(ctx, torch, name):
+    a, b = (torch.from_numpy(x).to(getattr(torch, name)).cuda() for x in (A, B))
+    for wrap in (lambda tensor: tensor, OnlyDLPack):
+        c = torch.zeros(2, 40, device="cuda")
+        gemv_gpu(wrap(c), wrap(a), wrap(b), ctx, transpose_b=True)
+        np.testing.assert_array_equal(c.cpu().numpy(), A @ B.T)
+
+
+def test_torch_views_and_parameters(ctx, torch):
+    a, weight = torch.from_numpy(A).cuda(), torch.nn.Parameter(torch.from_numpy(B).cuda())
+    bias, wide = torch.nn.Parameter(torch.arange(40.0, device="cuda")), torch.zeros(2, 80, device="cuda")
+    gemv_gpu(wide[:, ::2], a[:, 1:], weight.T[1:], ctx, elementwise_lambda_fn=lambda idx, value: value + bias[idx[1]])
+    np.testing.assert_array_equal(wide.cpu().numpy()[:, ::2], A[:, 1:] @ B.T[1:] + np.arange(40))
+    assert not wide[:, 1::2].any().item()
+    with pytest.raises(TypeError, match="A is a Tensor that is not in GPU memory"):
+        gemv_gpu(wide[:, :40], torch.from_numpy(A), weight, ctx, transpose_b=True)
+
+
+def test_cupy_arrays(ctx, cupy):
+    a, b, bias = cupy.asarray(A), cupy.asarray(B), cupy.asarray(B[:, 0].copy())
+    c = cupy.zeros((2, 40), np.float32)
+    gemv_gpu(c, a, b.T, ctx, elementwise_lambda_fn=lambda idx, value: value + bias[idx[1]])
+    np.testing.assert_array_equal(c.get(), A @ B.T + B[:, 0])
+    gemv_gpu(OnlyDLPack(c), OnlyDLPack(a[:, 1:]), OnlyDLPack(b[:, 1:]), ctx, transpose_b=True)
+    np.testing.assert_array_equal(c.get(), A[:, 1:] @ B.T[1:])
+
+
+def test_pycuda_arrays(ctx):
+    from pycuda import gpuarray
+
+    with ctx:
+        c, a, b = (gpuarray.to_gpu(x) for x in (np.zeros((2, 40), np.float32), A, B))
+        gemv_gpu(c, a, b, ctx, transpose_b=True)
+        np.testing.assert_array_equal(c.get(), A @ B.T)
+
+
+def test_jax_arrays(ctx):
+    if not find_spec("jax"):
+        pytest.skip("JAX is not installed")
+    printed = run_program(PROGRAMS / "from_jax.py", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    assert (printed or pytest.skip("this JAX has no CUDA")) == "done\n"
+
+
+def assert_runs_on(ctx, handle):
+    """A call on `ctx` sees what a slow kernel on the stream `handle` writes."""
+    theirs = DeviceContext(stream=handle)
+    c, a, b = (filled(theirs, shape, "bf16", 1) for shape in ((1, 256), (1, 512), (256, 512)))
+    assert ctx.stream == handle != 0
+    for value in (2, 3):
+        late_writer(theirs, a, value)()
+        gemv_gpu(c, a, b, ctx, transpose_b=True)
+        assert (values(theirs, c) == 512 * value).all()
+
+
+def test_torch_streams(ctx, torch):
+    stream = torch.cuda.Stream()
+    assert_runs_on(DeviceContext(stream=stream), stream.cuda_stream)
+    with torch.cuda.stream(stream):
+        assert_runs_on(ctx, stream.cuda_stream)
+    assert ctx.stream == 0
+
+
+def test_cupy_streams(ctx, cupy):
+    stream = cupy.cuda.Stream(non_blocking=True)
+    assert_runs_on(DeviceContext(stream=stream), stream.ptr)
+    with stream:
+        assert_runs_on(ctx, stream.ptr)
+    assert ctx.stream == 0
+
+
+def test_pycuda_streams(ctx):
+    from pycuda.driver import Stream
+
+    with ctx:
+        stream = Stream(1)  # It does not wait for the default stream.
+        assert_runs_on(DeviceContext(stream=stream), stream.handle)
+
+
+@pytest.mark.parametrize("level", [PDLLevel.OFF, PDLLevel.ON, PDLLevel.OVERLAP_AT_BEGINNING])
+def test_a_torch_graph_may_hold_the_first_call(ctx, torch, level):
+    rows = 43  # No other test has this shape, so it is compiled and loaded during the capture.
+    a, first, second, bias = (torch.ones(shape, device="cuda") for shape in ((1, 76), (rows, 76), (5, rows), (5,)))
+    middle, c = torch.zeros(1, rows, device="cuda"), torch.zeros(1, 5, device="cuda")
+    graph, options = torch.cuda.CUDAGraph(), {"transpose_b": True, "pdl_level": level, "constant_weights": True}
+    gc.collect()  # Freeing another test's array would end the capture.
+    with torch.cuda.graph(graph):
+        gemv_gpu(middle, a, first, ctx, **options)
+        gemv_gpu(c, middle, second, ctx, elementwise_lambda_fn=lambda idx, value: value + bias[idx[1]], **options)
+    assert not c.any().item()
+    for value in (1, 2, 3):
+        a.fill_(value)
+        bias.fill_(-value)
+        graph.replay()
+        assert c.tolist() == [[value * 76 * rows - value] * 5]
+
+
+def test_a_numpy_capture_is_refused_in_a_graph_which_survives(ctx, torch):
+    c, a, b = (torch.from_numpy(x).cuda() for x in (np.zeros((2, 40), np.float32), A, B))
+    graph, bias = torch.cuda.CUDAGraph(), np.ones(40, np.float32)
+    gc.collect()
+    with torch.cuda.graph(graph):
+        with pytest.raises(ValueError, match="cannot go into a CUDA graph"):
+            gemv_gpu(c, a, b, ctx, transpose_b=True, elementwise_lambda_fn=lambda idx, value: value + bias[idx[1]])
+        gemv_gpu(c, a, b, ctx, transpose_b=True)
+    graph.replay()
+    np.testing.assert_array_equal(c.cpu().numpy(), A @ B.T)
+
+
+@pytest.mark.parametrize(
+    ("library", "first"),
+    [("torch", "ours"), ("torch", "theirs"), ("cupy", "thread"), ("cupy", "theirs"), ("pycuda", "ours")],
+)
+def test_contexts_are_shared_and_the_process_ends_cleanly(ctx, library, first):
+    if not find_spec(library):
+        pytest.skip(f"{library} is not installed")
+    assert run_program(PROGRAMS / "beside_a_library.py", library, first) == "done\n"
+
+
+@pytest.mark.filterwarnings("error")
+def test_threads_may_call_at_once(ctx):
+    shared = on_own_stream(ctx)
+
+    def work(value):
+        c, a, b = (filled(shared, shape, "fp32", value) for shape in ((1, 16), (1, 64), (16, 64)))
+        gemv_gpu(c, a, b, shared, transpose_b=True)
+        return values(shared, c).tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(32))) == [[[64 * value**2] * 16] for value in range(32)]
+
+
+def test_processes_share_the_cache(ctx, tmp_path):
+    def run(**environment):
+        return run_program(PROGRAMS / "one_product.py", PIPELENS_CACHE_DIR=str(tmp_path), **environment)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda _: run(), range(2))) == ["[200.0]\n"] * 2
+    assert len(list(tmp_path.iterdir())) == 1
+    assert run(PATH="") == "[200.0]\n"  # With no nvcc, the kernel can only come from the cache.
