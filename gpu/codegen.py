@@ -28,8 +28,8 @@ from pipelens.sim.pipeline.program import (
     Wait,
 )
 
-ARGUMENTS = struct.Struct("3Q4q4iQ")
-"""`Arguments` of block.cuh: c, a, b; C's two strides, A's and B's; m, n, k, m_blocks; the span buffer."""
+ARGUMENTS = struct.Struct("3Q4q4iQ8x")
+"""`Arguments` of block.cuh: c, a, b; C's two strides, A's and B's; m, n, k, m_blocks; the span buffer; zero."""
 PHASES = tuple(Phase)
 """A span's id is its place here."""
 SPAN_MARKS = 6
@@ -170,15 +170,16 @@ class _Writer:
         unroll = lcm(*(copies for buffer, copies in self.program.copies.items() if buffer.space is not Space.LDS))
         if min(unroll, count) > _MAX_UNROLL:
             raise ValueError(f"the register depths repeat only every {unroll} steps: make one divide the other")
-        looped = count - count % unroll
+        looped = count - count % unroll if self.plan.tiles > 1 else 0
         if looped:
-            # Any further unrolling would let the compiler run loads further ahead than the program says.
+            # A compiler that knew the count would unroll further, and run loads further ahead than the program says.
+            yield "u32 s = 0;"
             yield "#pragma unroll 1"
-            yield f"for (u32 s = 0; s < {looped}; s += {unroll}) {{"
+            yield "do {"
             self.in_loop = True
             yield from (f"  {line}" for line in self.steps((self.program.steady,) * unroll, 0))
             self.in_loop = False
-            yield "}"
+            yield f"}} while ((s += {unroll}) < {looped} + args.zero);"
         yield from self.steps((self.program.steady,) * (count - looped), looped)
 
     def steps(self, steps: tuple[Step, ...], first: int) -> Iterator[str]:

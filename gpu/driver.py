@@ -170,6 +170,12 @@ class Kernel:
                 call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, self._extended, threads, self._lds_bytes),
             )
 
+    def active_clusters(self) -> int:
+        """How many clusters of this kernel the GPU holds at once."""
+        with self.device:
+            config = _config(8 * self.device.sms, 32, self._lds_bytes, 0, pdl=False)
+            return int(call(cu.cuOccupancyMaxActiveClusters, self._extended, config))
+
     def bind(self, blocks: int, threads: int, parameters: Sequence[bytes], *, pdl: bool = False) -> Launch:
         """Fix the grid and the parameters. Each parameter but the last must be a multiple of 8 bytes long."""
         device, lds_bytes = self.device, self._lds_bytes

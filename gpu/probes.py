@@ -5,7 +5,8 @@ from collections.abc import Callable
 from enum import IntFlag
 
 from pipelens.gpu.codegen import KernelSource
-from pipelens.gpu.context import DeviceContext, load_kernel
+from pipelens.gpu.compiler import cubin_of
+from pipelens.gpu.context import DeviceContext, device_of, load_kernel
 
 _PROBE = struct.Struct("3Q4I")
 
@@ -17,8 +18,25 @@ class Mode(IntFlag):
     WAIT = 1
     RELEASE_FIRST = 2
     RELEASE_LAST = 4
-    STORE = 8
-    LOAD = 16
+    SPIN = 8
+    SPIN_FIRST = 16
+
+
+def _source(entry: str) -> KernelSource:
+    return KernelSource(entry, "", ("types.cuh", "memory.cuh", "microbenchmarks.cu"))
+
+
+def sms_for_clusters(ctx: DeviceContext) -> int:
+    """How many SMs clusters of four fill, when an SM has room for one block."""
+    from pipelens.gpu.driver import Kernel
+
+    device, source = device_of(ctx), _source("launch_cluster")
+    return (
+        4
+        * Kernel(
+            device, cubin_of(source, device.capability), source.entry, device.lds_per_block // 4 * 3
+        ).active_clusters()
+    )
 
 
 def probe(
@@ -35,6 +53,6 @@ def probe(
     mode: Mode = Mode.NOTHING,
 ) -> Callable[[int], None]:
     """A launch of one microbenchmark; the keywords are the fields of `Probe`."""
-    kernel = load_kernel(ctx, KernelSource(entry, "", ("types.cuh", "memory.cuh", "microbenchmarks.cu")))
+    kernel = load_kernel(ctx, _source(entry))
     pdl = bool(mode & (Mode.WAIT | Mode.RELEASE_FIRST | Mode.RELEASE_LAST))
     return kernel.bind(blocks, threads, [_PROBE.pack(data, out, vectors, rounds, segment, 0, mode)], pdl=pdl)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pipelens.gpu.arrays import DeviceView, device_view
 from pipelens.gpu.context import DeviceContext, device_of
 from pipelens.gpu.operands import Operands
+from pipelens.gpu.probes import probe
 from pipelens.reference.bound import check_output
 from pipelens.reference.dtypes import DTYPES, round_to
 from pipelens.sim.gemv.plan import ceil_div
@@ -67,6 +68,13 @@ class Workbench:
         _, a, c = self._activations(problem)
         shape = (problem.n, problem.k) if problem.transpose_b else (problem.k, problem.n)
         weights = [DeviceView(pool.pointer + copy * pitch, shape, (shape[1], 1), pool.dtype) for copy in range(copies)]
+        if problem.weights_in_l2:
+            # Streaming loads hit what is in L2, but do not always leave there what they miss.
+            blocks = ceil_div(problem.b_bytes, 4 * 256 * 16)
+            vectors = ceil_div(problem.b_bytes, 16)
+            probe(self.ctx, "kept_rounds_4", blocks, 256, out=c.pointer, data=pool.pointer, vectors=vectors, rounds=1)(
+                self.ctx.stream
+            )
         rounds = ceil_div(_MAX_COPIES if problem.weights_in_l2 else _MIN_LAUNCHES, copies)
         return [Operands(c, a, b, problem.transpose_b) for b in weights] * rounds
 

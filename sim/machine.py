@@ -90,6 +90,7 @@ class Launch(_Section, frozen=True):
     warp_ns: Annotated[float, _delay("starting each warp of a block on its SM")]
     refill_ns: Annotated[float, _delay("from a block's end until another starts in its place")]
     cluster_ns: Annotated[float, _delay("adding up sums across a cluster of blocks")]
+    cluster_sms: Annotated[int, _count("SMs that clusters of four can fill: a cluster stays within one GPC")]
     pdl_gap_ns: Annotated[float, _delay("from a kernel's end until a PDL wait for it returns")]
     pdl_start_ns: Annotated[float, _delay("from a kernel's PDL release to the next one's first instruction")]
     pdl_block_ns: Annotated[float, _delay("block_ns, for a PDL launch")]
@@ -152,8 +153,8 @@ def machine_for_card(card: str, capability: int, sms: int, lds_per_block: int) -
     if (base.card, base.sm.count) == (card, sms):
         return base
     lds = structs.replace(base.lds, bytes_per_block=lds_per_block, bytes=lds_per_block + base.lds.reserved_bytes)
-    sm = structs.replace(base.sm, count=sms)
-    return structs.replace(base, card=card, capability=capability, calibrated=False, sm=sm, lds=lds)
+    sm, launch = structs.replace(base.sm, count=sms), structs.replace(base.launch, cluster_sms=sms)
+    return structs.replace(base, card=card, capability=capability, calibrated=False, sm=sm, lds=lds, launch=launch)
 
 
 def machine_text(machine: Machine) -> str:

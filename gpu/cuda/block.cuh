@@ -7,6 +7,7 @@ struct Arguments {
   long long c_stride_m, c_stride_n, a_stride, b_stride;
   int m, n, k, m_blocks;
   u32* spans;
+  u32 zero;  // which the compiler cannot know
 };
 
 template <class S> struct Block {

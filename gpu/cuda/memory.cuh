@@ -81,6 +81,15 @@ INLINE void release_next_kernel() {
 #endif
 }
 
+// True in one lane of the warp.
+INLINE bool is_elected() {
+  u32 elected = threadIdx.x % 32 == 0;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+#endif
+  return elected;
+}
+
 INLINE void prefetch_to_l2(const char* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
@@ -90,10 +99,15 @@ INLINE void prefetch_to_l2(const char* from, u32 bytes) {
 // The rest needs Hopper, and is refused for earlier cards before anything is compiled.
 
 // A token is an mbarrier that flips its phase each time that a bulk load has landed whole.
+INLINE void make_token(u64* token) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(token)) : "memory");
+}
+
 INLINE void make_tokens(u64* tokens, int count) {
-  for (int i = threadIdx.x; i < count; i += blockDim.x)
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(tokens + i)) : "memory");
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  if (threadIdx.x == 0) {
+    for (int i = 0; i < count; i++) make_token(tokens + i);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
   __syncthreads();
 }
 
@@ -117,7 +131,7 @@ INLINE void wait_for_token(u64* token, u32 phase) {
 // A releasing cluster barrier would flush all of the SM's stores, so sums travel with a token of their own.
 INLINE void announce_to_cluster(u64* token, u32 bytes) {
   if (threadIdx.x == 0) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(token)) : "memory");
+    make_token(token);
     expect_bytes(token, bytes);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }

@@ -10,7 +10,7 @@ struct Probe {
   u32 mode;
 };
 
-enum Mode { WAIT = 1, RELEASE_FIRST = 2, RELEASE_LAST = 4, STORE = 8, LOAD = 16 };
+enum Mode { WAIT = 1, RELEASE_FIRST = 2, RELEASE_LAST = 4, SPIN = 8, SPIN_FIRST = 16 };
 
 INLINE u32 fold(const u32* words) { return words[0] ^ words[1] ^ words[2] ^ words[3]; }
 
@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(256, 4) bare_read(const Probe p) {
 }
 
 // A block asks for LOADS vectors a thread, waits for them all, and asks again. Each batch is made of segments, one from
-// each of several lines, and the next batch continues those lines. Without STREAM it asks for the same vectors each time.
+// each of several lines, and the next batch continues those lines.
 template <int LOADS, bool STREAM> INLINE void read_in_rounds(const Probe& p) {
   const uint4* from[LOADS];
 #pragma unroll
@@ -46,7 +46,7 @@ template <int LOADS, bool STREAM> INLINE void read_in_rounds(const Probe& p) {
     for (int i = 0; i < LOADS; i++) load_global<16, STREAM, false>(vectors[i], reinterpret_cast<const char*>(from[i] + offset), true);
 #pragma unroll
     for (int i = 0; i < LOADS; i++) folded ^= fold(vectors[i]);
-    offset += (STREAM ? p.segment : 0) + (folded & p.zero);
+    offset += p.segment + (folded & p.zero);
     if (blockDim.x > 32 && __syncthreads_or(folded & p.zero)) break;
   }
   if (offset & p.zero) *p.out = offset;
@@ -55,15 +55,39 @@ template <int LOADS, bool STREAM> INLINE void read_in_rounds(const Probe& p) {
 #define READ_IN_ROUNDS(loads) \
   extern "C" __global__ void __launch_bounds__(1024, loads > 2 ? 1 : 2) rounds_##loads(const Probe p) { read_in_rounds<loads, true>(p); }
 READ_IN_ROUNDS(1) READ_IN_ROUNDS(2) READ_IN_ROUNDS(4) READ_IN_ROUNDS(8)
-extern "C" __global__ void rounds_cached(const Probe p) { read_in_rounds<1, false>(p); }
+// Ordinary loads, which leave their lines in L2 for the next launch.
+extern "C" __global__ void kept_rounds_1(const Probe p) { read_in_rounds<1, false>(p); }
+extern "C" __global__ void __launch_bounds__(1024, 1) kept_rounds_4(const Probe p) { read_in_rounds<4, false>(p); }
 
-// The cost of launching: of nothing, or of one load and one store a block.
+// Copies without ever waiting, and writes the cycles until the last copy was issued and until it had landed.
+extern "C" __global__ void __launch_bounds__(256) flood(const Probe p) {
+  __shared__ uint4 lds[8][256];
+  long long start = clock64();
+#pragma unroll 1
+  for (u32 round = 0; round < p.rounds; round++) {
+    const uint4* from = p.data + (u64(round) * gridDim.x + blockIdx.x) * 256 + threadIdx.x;
+    copy_async<16>(reinterpret_cast<char*>(lds[round % 8] + threadIdx.x), reinterpret_cast<const char*>(from), true);
+  }
+  __syncthreads();
+  long long issued = clock64();
+  commit_copies();
+  wait_for_copies<0>();
+  __syncthreads();
+  if (threadIdx.x == 0) p.out[2 * blockIdx.x] = issued - start, p.out[2 * blockIdx.x + 1] = clock64() - start;
+}
+
+INLINE void spin(u32 cycles) {
+  for (u32 start = clock(); u32(clock()) - start < cycles;) {}
+}
+
+// The cost of launching blocks that each store one word. Spinning before or after the PDL wait shows which of the
+// two paths from one kernel to the next, the launch or the wait, takes how long.
 INLINE void launch_only(const Probe& p) {
+  if (p.mode & SPIN_FIRST) spin(p.rounds);
   if (p.mode & WAIT) wait_for_previous_kernel();
   if (p.mode & RELEASE_FIRST) release_next_kernel();
-  u32 value = 0;
-  if (p.mode & LOAD && threadIdx.x == 0) value = p.data[u64(blockIdx.x) * p.segment].x;
-  if (p.mode & STORE && threadIdx.x == 0) p.out[blockIdx.x] = value;
+  if (p.mode & SPIN) spin(p.rounds);
+  if (threadIdx.x == 0) p.out[blockIdx.x] = 0;
   if (p.mode & RELEASE_LAST) release_next_kernel();
 }
 
@@ -78,6 +102,21 @@ extern "C" __global__ void __cluster_dims__(4, 1, 1) launch_cluster(const Probe 
   if (threadIdx.x == 0) send_to_first_block(values + blockIdx.x % 4, 1.f, &token);
   if (blockIdx.x % 4 == 0) wait_for_token(&token, 0);
   launch_only(p);
+}
+
+// Like kept_rounds_1 with one warp, but its 512 bytes come by `segment` bulk copies.
+extern "C" __global__ void bulk_rounds(const Probe p) {
+  __shared__ __align__(128) char lds[512];
+  __shared__ u64 token;
+  make_tokens(&token, 1);
+  const char* from = reinterpret_cast<const char*>(p.data + u64(blockIdx.x) * p.rounds * 32);
+  u32 bytes = 512 / p.segment;
+  for (u32 round = 0; round < p.rounds; round++, from += 512) {
+    if (threadIdx.x == 0) expect_bytes(&token, 512);
+    for (u32 line = 0; line < p.segment; line++)
+      if (is_elected()) copy_bulk(lds + line * bytes, from + line * bytes, bytes, &token);
+    wait_for_token(&token, round % 2);
+  }
 }
 #endif
 
@@ -100,7 +139,7 @@ extern "C" __global__ void barriers(const Probe p) {
 }
 
 extern "C" __global__ void shuffles(const Probe p) {
-  timed_loop(p, [](u32 value) { return __float_as_uint(__uint_as_float(value) + __shfl_xor_sync(~0u, __uint_as_float(value), 1)); });
+  timed_loop(p, [](u32 value) { return threadIdx.x + __shfl_xor_sync(~0u, value, 1); });
 }
 
 // With one warp, each load waits for the last; with many, LDS is always busy.

@@ -116,23 +116,31 @@ template <class S, class O> struct Operand {
     });
   }
 
-  // The first warp copies a line each. What does not exist is left as it was, so frags check for themselves.
+  // Calls visit(line) once for each of up to MOST lines. A warp issues one bulk instruction at a time, so they share them.
+  template <int MOST, class Visit> INLINE static void for_lines(int lines, Visit visit) {
+    constexpr int WARPS = S::THREADS / 32;
+    int warp = __shfl_sync(~0u, thread_index<S>() / 32, 0);  // tells the compiler that all lanes agree
+#pragma unroll
+    for (int first = 0; first < MOST; first += WARPS)
+      if (first + warp < lines && is_elected()) visit(first + warp);
+  }
+
+  // What does not exist is left as it was, so frags check for themselves.
   template <int FIRST, int LAST> INLINE void bulk(char* lds, int tile, u64* token) const {
-    if (threadIdx.x >= 32) return;
-    int k = FIRST * CELL_K, length = max(0, least((LAST - FIRST) * CELL_K, k_left - tile * S::TILE_K - k));
-    int lines = O::K_CONTIGUOUS ? outer_left : length, bytes = (O::K_CONTIGUOUS ? length : outer_left) * SIZE;
+    constexpr int K = FIRST * CELL_K, WHOLE = (LAST - FIRST) * CELL_K;
+    int length = S::RAGGED_K ? max(0, least(WHOLE, k_left - tile * S::TILE_K - K)) : WHOLE;
+    int outer = O::RAGGED ? outer_left : O::OUTER;
+    int lines = O::K_CONTIGUOUS ? outer : length, bytes = (O::K_CONTIGUOUS ? length : outer) * SIZE;
     if (threadIdx.x == 0) expect_bytes(token, lines * bytes);
-    __syncwarp();
-    for (int line = threadIdx.x; bytes && line < lines; line += 32) {
-      Spot at = O::K_CONTIGUOUS ? Spot{line, k} : Spot{0, k + line};
+    for_lines<O::K_CONTIGUOUS ? O::OUTER : WHOLE>(bytes ? lines : 0, [&](int line) {
+      Spot at = O::K_CONTIGUOUS ? Spot{line, K} : Spot{0, K + line};
       copy_bulk(lds + lds_offset(at), address(tile, at), bytes, token);
-    }
+    });
   }
 
   INLINE void prefetch(int first_k, int last_k) const {
-    int bytes = (least(last_k, k_left) - first_k) * SIZE;
-    for (int line = thread_index<S>(); bytes > 0 && line < outer_left; line += S::THREADS)
-      prefetch_to_l2(origin + offset(line, first_k), bytes);
+    int bytes = ((S::RAGGED_K ? least(last_k, k_left) : last_k) - first_k) * SIZE;
+    for_lines<O::OUTER>(bytes > 0 ? outer_left : 0, [&](int line) { prefetch_to_l2(origin + offset(line, first_k), bytes); });
   }
 
   template <int FIRST, int LAST> INLINE void frag(Registers& to, const char* lds, int tile) const {

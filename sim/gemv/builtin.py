@@ -24,6 +24,16 @@ def direct(
         return Schedule(b.done(), tiling, depth, name="direct")
 
 
+def staggered(tiling: Tiling) -> Schedule:
+    """Like `direct`, but half of the weights load after A, and so after the PDL wait, by when they are in L2."""
+    with PipelineBody() as b:
+        b.load(GemvOp.LOAD_REG, ch=B, sub=0)
+        b.load(GemvOp.LOAD_REG, ch=A)
+        b.load(GemvOp.LOAD_REG, ch=B, sub=1)
+        b.fan(2, GemvOp.FMA)
+        return Schedule(b.done(), tiling, name="staggered")
+
+
 def single_buffer(tiling: Tiling = _LDS_TILING, depth: Depth = 1, compute: GemvOp = GemvOp.FMA) -> Schedule:
     """Through registers into one LDS buffer. The next tile travels to the registers while this one is multiplied."""
     with PipelineBody() as b:

@@ -1,9 +1,10 @@
 """Families of schedules, sized to a problem. The simulator picks among them; nothing here knows any one shape."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
-from pipelens.sim.gemv.builtin import BUILTIN, direct, ring
+from pipelens.sim.gemv.builtin import BUILTIN, direct, ring, staggered
 from pipelens.sim.gemv.layout import MMA_LANES, suits_tensor_cores
 from pipelens.sim.gemv.limits import HOPPER
 from pipelens.sim.gemv.ops import GemvOp
@@ -48,17 +49,23 @@ def along_k(problem: Problem, machine: Machine, tile_m: int) -> list[Schedule]:
     vector, tilings = _vector(problem), {}
     early = problem.constant_weights and problem.pdl_level is PDLLevel.OVERLAP_AT_BEGINNING
     for own_rows, loads, most in product((1, 2, 4, 8), (1, 2, 4), (128, 256, 512)):
-        if not (1 if tile_m > _MAX_FMA_M else 2) <= own_rows * loads <= 8:
+        if not (1 if tile_m > _MAX_FMA_M else 2) <= own_rows * loads <= (16 if early else 8):
             continue
-        for split in _splits(problem, machine, ceil_div(problem.n, own_rows), 4 * most * vector):
+        for split in _splits(problem, machine, 4 * ceil_div(problem.n, own_rows), 4 * most * vector):
             lanes = _even_share(ceil_div(problem.k, vector * loads * split), most)
             groups = max(1, 128 // lanes) if lanes <= 64 else 1
-            rows, tile_k = groups * own_rows, lanes * loads * vector
-            ahead = early and problem.k > tile_k * split
-            prefetch = _PREFETCH_BYTES // (rows * ELEMENT_BYTES[problem.b_dtype]) if ahead else 0
-            tiling = Tiling(rows, groups * lanes, tile_k, tile_m=tile_m, split_k=split, prefetch_k=prefetch)
-            tilings[tiling] = loads if groups > 1 else 1
-    return [direct(tiling, slices=slices) for tiling, slices in tilings.items()]
+            tiling = Tiling(groups * own_rows, groups * lanes, lanes * loads * vector, tile_m=tile_m, split_k=split)
+            tilings[tiling] = loads if groups > 1 else 1, loads
+    schedules = [direct(tiling, slices=slices) for tiling, (slices, _) in tilings.items()]
+    if not early:
+        return schedules
+    for tiling, (slices, loads) in tilings.items():
+        ahead = replace(tiling, prefetch_k=_PREFETCH_BYTES // (tiling.rows * ELEMENT_BYTES[problem.b_dtype]))
+        if problem.k > tiling.tile_k * tiling.split_k:
+            schedules.append(direct(ahead, slices=slices))
+        elif loads > 1:
+            schedules.append(staggered(ahead))
+    return schedules
 
 
 def along_n(problem: Problem, machine: Machine) -> list[Schedule]:

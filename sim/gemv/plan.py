@@ -98,9 +98,9 @@ class Plan:
 
     def prefetched_k(self, prefetch: Prefetch) -> range:
         """The part of a block's K that it prefetches. That takes a bulk instruction for each aligned row."""
-        first, weights = prefetch.first_tile * self.tiling.tile_k, self.operands[prefetch.channel]
+        first, weights = int(prefetch.start * self.tiling.tile_k), self.operands[prefetch.channel]
         last = min(first + self.tiling.prefetch_k // VECTOR_BYTES * VECTOR_BYTES, self.tiles * self.tiling.tile_k)
-        aligned = gcd(weights.piece_bytes, self.tiling.tile_k * weights.element_bytes) == VECTOR_BYTES
+        aligned = gcd(weights.piece_bytes, gcd(first, self.tiling.tile_k) * weights.element_bytes) == VECTOR_BYTES
         return range(first, last if weights.k_contiguous and aligned else first)
 
     def cells_of(self, access: Access) -> range:

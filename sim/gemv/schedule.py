@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from enum import IntEnum
+from fractions import Fraction
 
 from pipelens.sim.gemv.ops import B, GemvOp, gemv_dataflow
 from pipelens.sim.pipeline.dependencies import Depth
@@ -179,7 +180,8 @@ def _with_pdl(program: Program, level: PDLLevel, early_weights: bool, prefetch: 
     prologue = list(program.prologue)
     if prefetch:
         before = enumerate((*prologue[:number], prologue[number][:place]), -len(prologue))
-        loaded = [program.tile_of(item, step) for step, items in before for item in items if isinstance(item, Run)]
-        gate = (Prefetch(B, max(loaded, default=-1) + 1), *gate)
+        loads = [(step, item) for step, items in before for item in items if isinstance(item, Run)]
+        ends = [program.tile_of(run, step) + run.write.access.end for step, run in loads if run.write]
+        gate = (Prefetch(B, max(ends, default=Fraction(0))), *gate)
     prologue[number] = (*prologue[number][:place], *gate, *prologue[number][place:])
     return replace(program, prologue=tuple(prologue), constant_channels=frozenset({B}))

@@ -15,7 +15,7 @@ from pipelens.sim.pipeline.ops import OpRole
 from pipelens.sim.pipeline.program import Barrier, Event, Phase, Run
 from pipelens.timeline.model import Counter, Span, Timeline
 
-_MAX_BLOCK_STEPS = 200_000
+_MAX_BLOCK_STEPS = 20_000
 _LANES = {
     OpRole.SHARED_STORE: ("store", "LDS"),
     OpRole.FRAGMENT_LOAD: ("frag", "LDS"),
@@ -64,7 +64,7 @@ class _Drawing:
 
     def stalls(self, log: Sequence[Happening]) -> Iterator[Span]:
         for stall in log:
-            if stall.cause and not isinstance(stall.action, Phase):
+            if stall.cause and stall.end > stall.start and not isinstance(stall.action, Phase):
                 name = f"waiting for {stall.cause}"
                 yield self.span(name, "stall", "stalls", stall.start, stall.end, cause=stall.cause)
 

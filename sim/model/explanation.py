@@ -36,7 +36,7 @@ def explain(
     facts = {
         "blocks": f"{plan.blocks} of {plan.tiling.threads} threads, {plan.tiles} tiles each",
         "occupancy": f"{footprint.resident} blocks an SM, limited by {footprint.limit}",
-        "waves": f"{plan.blocks / (footprint.resident * machine.sm.count):.2f}",
+        "waves": f"{plan.blocks / (footprint.resident * footprint.sms):.2f}",
         "a block takes": f"{plan.lds_bytes} bytes of LDS, and about {registers_per_thread(plan)} registers a thread",
     }
     return Simulation(

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import gcd
 
 from pipelens.sim.gemv.ops import A, B, GemvOp
 from pipelens.sim.gemv.plan import Plan, ceil_div
 from pipelens.sim.gemv.problem import Problem
-from pipelens.sim.gemv.registers import blocks_wanted
+from pipelens.sim.gemv.registers import blocks_that_fit
 from pipelens.sim.machine import Machine
 from pipelens.sim.pipeline.buffers import Access, Space
 from pipelens.sim.result import Traffic
@@ -44,7 +45,7 @@ class Footprint:
         limits = {
             "threads": machine.sm.threads // plan.tiling.threads,
             "block slots": machine.sm.blocks,
-            "registers": blocks_wanted(plan) * machine.sm.registers // _REGISTERS_ASSUMED,
+            "registers": blocks_that_fit(plan) * machine.sm.registers // _REGISTERS_ASSUMED,
             "LDS": machine.lds.bytes // max(per_block, 1),
         }
         limit = min(limits, key=limits.__getitem__)
@@ -53,9 +54,15 @@ class Footprint:
         return cls(plan, machine, limits[limit], limit, machine.lds.with_l1_bytes - limits[limit] * per_block)
 
     @property
+    def sms(self) -> int:
+        """The SMs that take blocks. GPCs are made of pairs of SMs, so a cluster that no pair holds leaves some idle."""
+        count, whole = self.machine.sm.count, 2 * self.resident % self.plan.tiling.split_k == 0
+        return count if whole else min(count, self.machine.launch.cluster_sms)
+
+    @property
     def blocks_per_sm(self) -> int:
         """Blocks that the busiest SM runs in all."""
-        return ceil_div(self.plan.blocks, self.machine.sm.count)
+        return ceil_div(self.plan.blocks, self.sms)
 
     @property
     def weights_cached(self) -> bool:
@@ -65,10 +72,13 @@ class Footprint:
     def l2_share(self, op: int) -> float:
         """The share of a load's bytes that comes from L2, and not from L1, where an SM's blocks share A."""
         plan, description = self.plan, self.plan.program.flow.ops[op]
-        if description.channel == B or description.tag != GemvOp.LOAD_REG or plan.problem.a_bytes > self.l1_bytes:
+        if description.channel == B or description.tag != GemvOp.LOAD_REG:
             return 1.0
-        distinct = plan.m_blocks * plan.tiling.split_k
-        return min(1.0, distinct * self.machine.sm.count / plan.blocks)
+        # Blocks go round the SMs, so the first wave on an SM may need only some of the parts of A.
+        parts = plan.m_blocks * plan.tiling.split_k
+        distinct = parts // gcd(parts, self.sms) if self.blocks_per_sm <= self.resident else parts
+        needed = plan.problem.a_bytes * distinct / parts
+        return min(1.0, max(distinct * self.sms / plan.blocks, 1 - self.l1_bytes / needed))
 
     def dram_share(self, channel: int) -> float:
         """The share of a channel's loads that comes from DRAM: each byte once, whichever block asks first."""

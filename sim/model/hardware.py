@@ -2,7 +2,8 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from math import exp, sqrt
+from math import exp, inf, sqrt
+from typing import NamedTuple
 
 import simpy
 
@@ -24,24 +25,32 @@ class Unit:
         return self.free_at
 
 
+class Landing(NamedTuple):
+    """When a load's first and last bytes arrive, and from where."""
+
+    last: float
+    first: float
+    source: str
+
+
 @dataclass(slots=True)
 class InFlight:
-    """The bytes that have been asked for and have not landed. They land in the order in which they were asked for."""
+    """An SM's outstanding loads, oldest first."""
 
-    transfers: deque[tuple[float, float]] = field(default_factory=deque)
+    loads: deque[tuple[Landing, float]] = field(default_factory=deque)
     size: float = 0.0
 
-    def add(self, lands: float, size: float) -> None:
-        """Count `size` bytes until `lands`."""
-        self.transfers.append((lands, size))
+    def admit(self, landing: Landing, size: float, capacity: float) -> float:
+        """Add a load, and return when enough has landed for its last request to be issued."""
+        self.loads.append((landing, size))
         self.size += size
-
-    def room_at(self, now: float, size: float, capacity: float) -> float:
-        """When `size` more bytes fit in `capacity`."""
-        while self.transfers and (self.transfers[0][0] <= now or self.size + size > capacity):
-            lands, leaving = self.transfers.popleft()
-            now, self.size = max(now, lands), self.size - leaving
-        return now
+        room = 0.0
+        while self.size > capacity:
+            (last, first, _), oldest = self.loads[0]
+            if self.size - oldest < capacity:
+                return first + (last - first) * (self.size - capacity) / oldest
+            room, self.size = last, self.size - self.loads.popleft()[1]
+        return room
 
 
 class Sm:
@@ -66,11 +75,12 @@ class Memory:
         self.machine = machine
         self.dram, self.l2 = Unit(), Unit()
         self.dram_bytes = self.l2_bytes = 0.0
-        self._queue = InFlight()
-        self._mean_queue = self._mean_at = 0.0
+        self._queue: deque[tuple[float, float]] = deque()
+        self._backlog = self._mean_backlog = self._mean_at = 0.0
+        self._full_backlog = machine.sm.count * machine.l2.sm_in_flight_bytes / machine.dram.bandwidth_gb_s
 
-    def fetch(self, load: Load, sm: Sm, now: float, since: float) -> tuple[float, float]:
-        """Start a load for each SM that `sm` stands for, and return when its first and its last bytes land.
+    def fetch(self, load: Load, sm: Sm, first: float, last: float, since: float) -> Landing:
+        """Serve a load that a block's warps issue from `first` to `last`, for each SM that `sm` stands for.
 
         Those SMs are not in step, and `sm` is the last of them: the others may have asked earlier, by up to the time
         that they take to be served, though not before `since`.
@@ -78,32 +88,39 @@ class Memory:
         dram, l2, weight = self.machine.dram, self.machine.l2, sm.weight
         self.dram_bytes += weight * load.dram_bytes
         self.l2_bytes += weight * load.l2_bytes
-        each = load.l2_bytes / l2.bandwidth_gb_s
-        lands = self.l2.serve(max(since, now - (weight - 1) * each) + l2.latency_ns, weight * each)
         latency = (dram.latency_ns if load.misses else l2.latency_ns) + load.extra_ns
-        transfer = load.l2_bytes / l2.sm_bandwidth_gb_s
-        lands = max(lands, sm.port.serve(now + l2.latency_ns, transfer))
-        each = load.dram_cost_bytes / dram.bandwidth_gb_s
-        served = self.dram.serve(max(since, now - (weight - 1) * each) + dram.latency_ns, weight * each) if each else 0
-        if not load.misses:
-            return now + latency, max(lands, now + latency + transfer)
-        lands = max(lands, served, now + self._under_load(latency + transfer, now, weight * each))
-        self._queue.add(lands, weight * each)
-        return max(now + dram.latency_ns, lands - weight * each), lands
+        each = load.l2_cost_bytes / l2.bandwidth_gb_s
+        lands = self.l2.serve(max(since, first - (weight - 1) * each), weight * each) + l2.latency_ns
+        spread = load.l2_bytes / min(
+            l2.sm_bandwidth_gb_s, l2.sm_in_flight_bytes / dram.latency_ns if load.misses else inf
+        )
+        lands = max(lands, sm.port.serve(first, spread) + latency - load.extra_ns)
+        if each := load.dram_cost_bytes / dram.bandwidth_gb_s:
+            served = self.dram.serve(max(since, first - (weight - 1) * each), weight * each) + dram.latency_ns
+        if load.misses:
+            latency = self._under_load(latency, last, weight * each)
+            lands, spread = max(lands, served, last + latency), max(spread, weight * each)
+            self._queue.append((lands, weight * each))
+            self._backlog += weight * each
+        lands = max(lands, last + latency)
+        return Landing(
+            lands, min(lands, max(first + latency, lands - max(spread, last - first))), "DRAM" if load.misses else "L2"
+        )
 
     def _under_load(self, latency: float, now: float, service: float) -> float:
         """The time R that a load takes when the loads in flight need S of DRAM's time.
 
-        By Little's law the utilisation u is S / R, and R = latency + queue_ns * u / (1 - u). S is its recent mean.
+        By Little's law the utilisation u is S / R, and R = latency + queue_ns * u / (1 - u). S is its recent mean, and
+        cannot exceed what the SMs can have outstanding; any more waits in line for DRAM's bandwidth.
         """
         queue, memory = self._queue, 2 * self.machine.dram.latency_ns
         while True:
-            until = min(now, queue.transfers[0][0]) if queue.transfers else now
+            until = min(now, queue[0][0]) if queue else now
             if until > self._mean_at:
-                self._mean_queue = queue.size + (self._mean_queue - queue.size) * exp((self._mean_at - until) / memory)
-                self._mean_at = until
-            if not queue.transfers or queue.transfers[0][0] > now:
+                fading = exp((self._mean_at - until) / memory)
+                self._mean_backlog, self._mean_at = self._backlog + (self._mean_backlog - self._backlog) * fading, until
+            if not queue or queue[0][0] > now:
                 break
-            queue.size -= queue.transfers.popleft()[1]
-        backlog = max(0.0, min(self._mean_queue, queue.size + service))
+            self._backlog -= queue.popleft()[1]
+        backlog = max(0.0, min(self._mean_backlog, self._backlog + service, self._full_backlog))
         return (latency + backlog + sqrt((latency - backlog) ** 2 + 4 * self.machine.dram.queue_ns * backlog)) / 2

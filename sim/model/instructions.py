@@ -15,6 +15,8 @@ _ADDRESS = 2
 """Instructions that form a 64-bit address."""
 _SET_UP, _LOOP, _STORE = 20, 6, 10
 """Instructions that find a block's operands, that close the loop, and that round and store an output."""
+_BULK = 30
+"""Instructions that arm a bulk load's token and elect the lanes that issue it."""
 _WIDEN = {"fp32": 0.0, "fp16": 1.0, "bf16": 1.0, "fp8": 1.75}
 """Instructions that turn an element into fp32."""
 
@@ -63,9 +65,12 @@ class Costs:
             return self._code(reads + 1, delay=self.lds.latency_cycles * (op.channel == B), lds_bytes=lds_bytes)
         if op.tag == GemvOp.LOAD_BULK:
             lines = operand.outer if operand.k_contiguous else self.plan.tiling.tile_k * cells // self.plan.layout.cells
-            return Cost(lines * self.bulk_line_cycles, lds=self._cell_bytes(operand) * cells / self.lds.bytes_per_cycle)
+            issuing = self._code(_BULK, delay=ceil_div(lines, self.warps) * self.bulk_line_cycles)
+            return Cost(issuing.latency, issuing.issue, self._cell_bytes(operand) * cells / self.lds.bytes_per_cycle)
         if run.write.access.buffer.space is Space.REGISTERS:
-            return self._loads(operand, cells * operand.vectors, size, operand.run_bytes)
+            shared = op.channel == A and self.plan.layout.arrangement is not Arrangement.TENSOR_CORES
+            runs = 1 if shared else WARP * size // operand.run_bytes
+            return self._loads(operand, cells * operand.vectors, size, runs * ceil_div(operand.run_bytes, LINE_BYTES))
         # Only the warps that have a share take part, but a warp that has one takes the whole time.
         size = operand.copy_vector * operand.element_bytes
         share = self._cell_bytes(operand) / (operand.copy_rounds * size * self.plan.tiling.threads)
@@ -73,16 +78,16 @@ class Costs:
             cost = self._code(cells * operand.copy_rounds + 1, lds_bytes=cells * operand.copy_rounds * WARP * size)
         else:
             line = self._cell_bytes(operand) // operand.outer if operand.k_contiguous else operand.pitch_bytes
-            cost = self._loads(operand, cells * operand.copy_rounds, size, min(line, WARP * size), _ADDRESS)
+            lines = ceil_div(WARP * size, min(line, LINE_BYTES))
+            cost = self._loads(operand, cells * operand.copy_rounds, size, lines, _ADDRESS)
         return Cost(cost.latency, cost.issue, cost.lds * share)
 
     def _cell_bytes(self, operand: Operand) -> int:
         return operand.outer * self.plan.tiling.tile_k // self.plan.layout.cells * operand.element_bytes
 
-    def _loads(self, operand: Operand, vectors: int, size: int, run_bytes: int, extra: int = 0) -> Cost:
+    def _loads(self, operand: Operand, vectors: int, size: int, lines: int, extra: int = 0) -> Cost:
         """L1 looks up one line a cycle, and each narrow piece of a vector touches all of the vector's lines again."""
         pieces = ceil_div(size, operand.piece_bytes)
-        lines = max(1, WARP * size // run_bytes) * ceil_div(run_bytes, LINE_BYTES)
         guards = 3 * (self.plan.ragged_k or operand.extent % operand.outer != 0)
         count = vectors * (_ADDRESS + extra + pieces * (1 + guards / 2 + (operand.piece_bytes < min(size, 4))))
         return self._code(count, lds_bytes=vectors * pieces * lines * LINE_BYTES)

@@ -9,7 +9,7 @@ import simpy
 
 from pipelens.sim.gemv.schedule import WARP, PDLLevel
 from pipelens.sim.model.footprint import Footprint
-from pipelens.sim.model.hardware import Memory, Sm
+from pipelens.sim.model.hardware import Landing, Memory, Sm
 from pipelens.sim.model.script import Action, Load, Need, Work
 from pipelens.sim.pipeline.program import GridRelease, GridWait, Phase
 
@@ -38,6 +38,9 @@ class Outcome:
     phases: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     stalls: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     end: float = 0.0
+    dram_busy: float = 0.0
+    tail: float = 0.0
+    """From DRAM's last work to the kernel's end."""
     log: list[Happening] = field(default_factory=list)
     dram_bytes: float = 0.0
     l2_bytes: float = 0.0
@@ -74,9 +77,11 @@ class _Stream:
         self.sms = [Sm(self.env, weight, blocks, footprint.resident) for weight, blocks in groups]
         self.level = footprint.plan.problem.pdl_level
         self.gap = launch_gap(footprint)
+        self.in_use = sum(weight for weight, _ in groups)
         self.warps = footprint.plan.tiling.threads // WARP
         self.capacity = min(self.machine.l2.sm_in_flight_bytes, footprint.l1_bytes)
-        self.loads = sum(isinstance(action, Load) for action in script)
+        launch = self.machine.launch
+        self.per_block = launch.block_ns if self.level is PDLLevel.OFF else launch.pdl_block_ns
         self.chained = self.level is PDLLevel.OVERLAP_AT_BEGINNING and bool(footprint.plan.program.constant_channels)
 
     def run(self) -> Outcome:
@@ -93,10 +98,12 @@ class _Stream:
         else:
             outcome = kernels[0].outcome
             outcome.interval = outcome.end + self.gap
+            outcome.tail = outcome.end - self.memory.dram.free_at if self.memory.dram.busy else 0.0
         outcome.dram_bytes, outcome.l2_bytes = (
             self.memory.dram_bytes / len(kernels),
             self.memory.l2_bytes / len(kernels),
         )
+        outcome.dram_busy = self.memory.dram.busy / len(kernels)
         return outcome
 
     def dispatch(self, kernel: _Kernel, sm: Sm) -> Process:
@@ -105,55 +112,56 @@ class _Stream:
         if kernel.previous:
             yield kernel.previous.released
         turn = env.now + launch.pdl_start_ns * bool(kernel.previous)
-        per_block = launch.block_ns if self.level is PDLLevel.OFF else launch.pdl_block_ns
+        ahead = sum(other.weight for other in self.sms[: self.sms.index(sm) + 1])
         for block in range(sm.blocks):
             slot = yield sm.slots.get()
-            turn = max(turn + per_block * sum(other.weight for other in self.sms if other.blocks > block), env.now)
+            turn = max(turn + self.per_block * (self.in_use if block else ahead), env.now)
             env.process(self.block(kernel, sm, block, slot, sm.starter.serve(turn, self.warps * launch.warp_ns)))
 
     def block(self, kernel: _Kernel, sm: Sm, number: int, slot: int, start: float) -> Process:
-        """A block runs its script. Its warps move together, but for `Work.overlaps_arrival`."""
+        """A block runs its script. `now` is the time of its last warp, and `front` that of its first."""
         env, outcome = self.env, kernel.outcome if sm is self.sms[0] else Outcome()
         log = outcome.log if self.log and sm is self.sms[0] else None
-        landings: list[tuple[float, float, str]] = [(0.0, 0.0, "")] * self.loads
-        now = arrival = phase_start = start
+        landings: dict[int, Landing] = {}
+        now = phase_start = start
+        front = start - self.warps * self.machine.launch.warp_ns
         phase: Phase | None = None
         for action in self.script:
             began, cause = now, ""
             if type(action) is Need:
-                first, last, source = max((landings[load] for load in action.loads), key=_last_byte)
+                last, first, source = max([landings[load] for load in action.loads])
+                if first > front:
+                    front = first
                 if last > now:
-                    arrival, now, cause = max(now, first), last, source
+                    now, cause = last, source
             elif type(action) is Phase:
                 if phase:
                     outcome.phases[phase] += now - phase_start
                 phase, phase_start = action, now
+            elif type(action) is Load:
+                landing = landings[action.number] = self.fetch(kernel, sm, action, front, now, landings)
+                if log is not None:
+                    log.append(Happening(number, slot, action, now, landing.last))
+                if action.takes_l1 and (room := sm.in_flight.admit(landing, action.l2_bytes, self.capacity)) > now:
+                    now, cause = room, "requests in flight"
             else:
                 if now > env.now:
                     yield env.timeout(now - env.now)
                 if type(action) is Work:
-                    began, now, cause = _execute(action, sm, now, arrival if action.overlaps_arrival else now)
+                    front, began, now, cause = _execute(action, sm, now if action.synced else front, now)
                     if log is not None:
                         log.append(Happening(number, slot, action, began - action.latency, began))
-                    arrival = now
-                elif type(action) is Load:
-                    if (room := sm.in_flight.room_at(now, action.l2_bytes * action.takes_l1, self.capacity)) > now:
-                        cause, now = "requests in flight", room
-                        yield env.timeout(now - env.now)
-                    landings[action.number] = self.fetch(kernel, sm, action, now, landings)
-                    if log is not None:
-                        log.append(Happening(number, slot, action, now, landings[action.number][1]))
                 elif type(action) is GridWait and kernel.previous:
                     yield kernel.previous.visible
-                    arrival = now = max(now, env.now)
-                    cause = "the previous kernel"
+                    if env.now > now:
+                        front, now, cause = env.now, env.now, "the previous kernel"
                 elif type(action) is GridRelease:
                     kernel.unreleased -= 1
                     if not kernel.unreleased:
                         kernel.released.succeed()
-            if cause and now > began:
+            if cause:
                 outcome.stalls[cause] += now - began
-            if log is not None and ((cause and now > began) or type(action) is Phase):
+            if log is not None and (cause or type(action) is Phase):
                 log.append(Happening(number, slot, action, began, now, cause))
         outcome.phases[Phase.REDUCTION] += now - phase_start
         if log is not None:
@@ -161,16 +169,14 @@ class _Stream:
         yield from self.retire(kernel, sm, slot, now)
 
     def fetch(
-        self, kernel: _Kernel, sm: Sm, load: Load, now: float, landings: list[tuple[float, float, str]]
-    ) -> tuple[float, float, str]:
+        self, kernel: _Kernel, sm: Sm, load: Load, first: float, last: float, landings: dict[int, Landing]
+    ) -> Landing:
         if kernel.first_load is None:
-            kernel.first_load = now
-        first, last = self.memory.fetch(load, sm, now, kernel.first_load)
-        if load.takes_l1:
-            sm.in_flight.add(last, load.l2_bytes)
-        if load.after is not None and landings[load.after][1] > last:
-            return first, landings[load.after][1], "DRAM"
-        return first, last, "DRAM" if load.misses else "L2"
+            kernel.first_load = first - self.per_block * (sm.weight - 1)
+        landing = self.memory.fetch(load, sm, first, last, kernel.first_load)
+        if load.after is not None and landings[load.after].last > landing.last:
+            return Landing(landings[load.after].last, max(landing.first, landings[load.after].first), "DRAM")
+        return landing
 
     def retire(self, kernel: _Kernel, sm: Sm, slot: int, end: float) -> Process:
         launch = self.machine.launch
@@ -183,19 +189,18 @@ class _Stream:
         sm.slots.put(slot)
 
 
-def _last_byte(landing: tuple[float, float, str]) -> float:
-    return landing[1]
-
-
-def _execute(work: Work, sm: Sm, now: float, arrival: float) -> tuple[float, float, str]:
-    """When the work would end on an idle SM, when it does end, and the unit that held it up."""
+def _execute(work: Work, sm: Sm, front: float, now: float) -> tuple[float, float, float, str]:
+    """When the first warp is done, when the last would be on an idle SM, when it is, and the unit that held it up."""
     alone = end = now + work.latency
-    cause = ""
+    cause, start = "", front
     for unit, duration, name in (
         (sm.issue, work.issue, "issue"),
         (sm.lds, work.lds, "LDS"),
         (sm.tensor, work.tensor, "tensor cores"),
     ):
-        if duration and (done := unit.serve(arrival, duration)) > end:
-            end, cause = done, name
-    return alone, end, cause
+        if duration:
+            done = unit.serve(front, duration)
+            start = max(start, done - duration)
+            if done > end:
+                end, cause = done, name
+    return min(end, start + work.latency), alone, end, cause

@@ -6,11 +6,12 @@ action, since the time goes into events.
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from math import log2
+from math import log2, sqrt
 from typing import NamedTuple
 
+from pipelens.sim.gemv.layout import Arrangement
 from pipelens.sim.gemv.ops import B
-from pipelens.sim.gemv.plan import LINE_BYTES
+from pipelens.sim.gemv.plan import LINE_BYTES, SECTOR_BYTES
 from pipelens.sim.model.footprint import Footprint
 from pipelens.sim.model.instructions import Cost, Costs
 from pipelens.sim.pipeline.buffers import Buffer, Route, Space
@@ -29,6 +30,7 @@ from pipelens.sim.pipeline.program import (
     Wait,
 )
 
+_L2_ACCESS_BYTES = 64
 _PAGE_BYTES = 4096
 """A contiguous stretch longer than this lies in several DRAM pages, which answer independently."""
 
@@ -41,8 +43,8 @@ class Work:
     issue: float = 0.0
     lds: float = 0.0
     tensor: float = 0.0
-    overlaps_arrival: bool = True
-    """With no barrier, a warp starts when its own data arrives, while others still wait."""
+    synced: bool = False
+    """Whether it starts with a barrier."""
     parts: list[tuple[Event | None, float]] = field(default_factory=list)
 
 
@@ -54,6 +56,8 @@ class Load:
     event: Event
     l2_bytes: float
     """What travels from L2 to the SM."""
+    l2_cost_bytes: float
+    """The same, with each request counted as at least one access to L2."""
     dram_bytes: float
     dram_cost_bytes: float
     """The same, with the overhead of each stretch."""
@@ -84,7 +88,7 @@ def write_script(footprint: Footprint, costs: Costs, skipped_steps: int = 0) -> 
     writer.actions.append(phase)
     writer.work(costs.set_up)
     if footprint.plan.bulk_loads:
-        writer.work(costs.barrier)
+        writer.barrier(None)
     for step_phase, step, instructions in program.steps(writer.tiles):
         if step_phase is not phase:
             phase = step_phase
@@ -127,16 +131,21 @@ class _Writer:
             case Await(op=op) as token:
                 self.need([self.bulk.pop((op, self.program.tile_of(token, event.step)))], event)
             case Barrier():
-                self.work(self.costs.barrier, event).overlaps_arrival = False
+                self.barrier(event)
             case Prefetch() as prefetch:
                 self.add_prefetch(prefetch, event)
             case Reduce():
-                for cost in self.costs.reduction():
+                for number, cost in enumerate(self.costs.reduction()):
+                    self.actions += [Work(synced=True)] * (number == 1)
                     self.work(cost, event)
-            case GridWait() | GridRelease() as gate:
+            case GridWait() as gate:
+                # The wait invalidates L1, which it cannot do while loads into registers are outstanding.
+                self.need([number for loads in self.in_registers.values() for _, number in loads], event)
+                self.actions.append(gate)
+            case GridRelease() as gate:
                 self.actions.append(gate)
 
-    def work(self, cost: Cost, event: Event | None = None) -> Work:
+    def work(self, cost: Cost, event: Event | None = None) -> None:
         if not isinstance(work := self.actions[-1], Work):
             self.actions.append(work := Work())
         ns = 1 / self.machine.sm.clock_ghz
@@ -145,7 +154,10 @@ class _Writer:
         work.lds += cost.lds * ns
         work.tensor += cost.tensor * ns
         work.parts.append((event, cost.latency))
-        return work
+
+    def barrier(self, event: Event | None) -> None:
+        self.actions.append(Work(synced=True))
+        self.work(self.costs.barrier, event)
 
     def need(self, loads: list[int], event: Event) -> None:
         if loads:
@@ -186,7 +198,7 @@ class _Writer:
 
     def load(self, run: Run, target: Ref, route: Route, event: Event) -> Load:
         plan, footprint, channel = self.plan, self.footprint, target.access.buffer.channel
-        operand, tile = plan.operands[channel], self.program.tile_of(run, event.step)
+        tile = self.program.tile_of(run, event.step)
         # The steps that are skipped are the middle ones, so a ragged last tile stays ragged.
         true_tile = tile + self.skipped_tiles * (2 * tile >= self.tiles)
         size = footprint.bytes_of(target.access, true_tile) / plan.blocks
@@ -197,29 +209,43 @@ class _Writer:
             number, ahead = self.prefetch
             if shared := len(range(max(first_k, ahead.start), min(first_k + length, ahead.stop))):
                 after, fresh = number, 1 - shared / length
-        stretch = (length if operand.k_contiguous else operand.outer) * operand.element_bytes
         dram_bytes = size * fresh * footprint.dram_share(channel)
         misses = channel == B and dram_bytes > 0
-        extra = self.machine.l2.bulk_ns if route is Route.BULK else 0.0
-        if misses:
-            stretches = size / min(stretch, _PAGE_BYTES)
-            if target.access.buffer.space is Space.REGISTERS and not self.block_waits and plan.tiles > 1:
-                stretches = min(stretches, len(cells) * operand.vectors * max(1, 512 // operand.run_bytes))
-            extra += self.machine.dram.spread_ns * log2(max(1.0, stretches))
-        overhead = self.machine.dram.segment_overhead_bytes / max(stretch, LINE_BYTES)
+        request, stretch, stretches = self.pattern(target, size)
+        extra = self.machine.l2.bulk_ns * (route is Route.BULK)
         self.count += 1
-        l2_bytes = size * footprint.l2_share(run.op)
         return Load(
-            self.count - 1,
-            event,
-            l2_bytes,
-            dram_bytes,
-            dram_bytes * (1 + overhead),
-            extra,
-            misses,
-            after,
-            route is not Route.BULK,
+            number=self.count - 1,
+            event=event,
+            l2_bytes=(l2_bytes := size * footprint.l2_share(run.op)),
+            l2_cost_bytes=l2_bytes * max(1.0, _L2_ACCESS_BYTES / max(request, SECTOR_BYTES)),
+            dram_bytes=dram_bytes,
+            dram_cost_bytes=dram_bytes * (1 + self.machine.dram.segment_overhead_bytes / max(stretch, LINE_BYTES)),
+            extra_ns=extra + misses * self.machine.dram.spread_ns * log2(max(1.0, stretches)),
+            misses=misses,
+            after=after,
+            takes_l1=route is not Route.BULK,
         )
+
+    def pattern(self, target: Ref, size: float) -> tuple[int, int, float]:
+        """The contiguous bytes of one request and of one visit to DRAM, and how many such stretches a wait covers."""
+        plan, operand = self.plan, self.plan.operands[target.access.buffer.channel]
+        cells, layout = len(plan.cells_of(target.access)), plan.layout
+        line = (
+            cells * plan.tiling.tile_k // layout.cells if operand.k_contiguous else operand.outer
+        ) * operand.element_bytes
+        stretches = size / min(line, _PAGE_BYTES)
+        if target.access.buffer.space is not Space.REGISTERS:
+            return line, line, stretches
+        request = operand.run_bytes if operand.whole_sectors else line
+        if self.block_waits or plan.tiles == 1:
+            return request, line, stretches
+        # With no barrier in the loop the warps drift apart, and each waits for its own loads alone.
+        if operand.k_contiguous and layout.parts > 1:
+            line = operand.run_bytes * (layout.passes if layout.arrangement is Arrangement.TENSOR_CORES else 1)
+        # The block still ends with its slowest warp, whose lag grows as the root of the number of tiles.
+        own = max(1.0, size / self.costs.warps / min(line, _PAGE_BYTES))
+        return request, line, own * self.costs.warps ** (1 / sqrt(plan.tiles))
 
     def add_prefetch(self, prefetch: Prefetch, event: Event) -> None:
         plan, ahead = self.plan, self.plan.prefetched_k(prefetch)
@@ -229,6 +255,6 @@ class _Writer:
             size *= not self.footprint.weights_cached
             self.prefetch = self.count, ahead
             self.actions.append(
-                Load(self.count, event, 0.0, size, size, self.machine.l2.bulk_ns, size > 0, None, False)
+                Load(self.count, event, 0.0, 0.0, size, size, self.machine.l2.bulk_ns, size > 0, None, False)
             )
             self.count += 1

@@ -13,7 +13,7 @@ _MIN_WAVES = 2
 
 def sm_groups(footprint: Footprint, skipped_waves: int = 0) -> list[tuple[int, int]]:
     """Blocks go round the SMs, so there are two kinds of SM: those that get one block more, and the others."""
-    sms = footprint.machine.sm.count
+    sms = footprint.sms
     each, more = divmod(footprint.plan.blocks, sms)
     each -= skipped_waves * footprint.resident
     return [(weight, blocks) for weight, blocks in ((more, each + 1), (sms - more, each)) if weight and blocks]
@@ -29,7 +29,7 @@ def run_quickly(footprint: Footprint, costs: Costs) -> Outcome:
     """Simulate shortened launches, and extend them by the time that a further step or wave takes."""
     plan = footprint.plan
     steps = plan.program.steady_steps(plan.tiles)
-    waves = plan.blocks // (footprint.machine.sm.count * footprint.resident)
+    waves = plan.blocks // (footprint.sms * footprint.resident)
 
     def with_steps(skipped_steps: int) -> Outcome:
         script = write_script(footprint, costs, skipped_steps)
@@ -46,11 +46,15 @@ def _extend(run: Callable[[int], Outcome], count: int, least: int) -> Outcome:
         return run(0)
     short, long = run(count - least), run(count - 2 * least)
 
-    def onward(first: float, second: float) -> float:
-        return max(0.0, second + (second - first) * (count - 2 * least) / least)
+    def onward(first: float, second: float, least_growth: float = 0.0) -> float:
+        return second + max(second - first, least_growth) * (count - 2 * least) / least
 
+    # How a launch ends differs a little from run to run, and must not be multiplied; nor can DRAM's work overlap.
+    body = onward(short.interval - short.tail, long.interval - long.tail, long.dram_busy - short.dram_busy)
     return Outcome(
-        onward(short.interval, long.interval),
-        {name: onward(short.phases.get(name, 0), time) for name, time in long.phases.items()},
-        {name: onward(short.stalls.get(name, 0), time) for name, time in long.stalls.items()},
+        interval=body + long.tail,
+        phases={name: onward(short.phases.get(name, 0), time) for name, time in long.phases.items()},
+        stalls={name: onward(short.stalls.get(name, 0), time) for name, time in long.stalls.items()},
+        dram_busy=onward(short.dram_busy, long.dram_busy),
+        tail=long.tail,
     )

@@ -42,7 +42,7 @@ def describe(program: Program, instruction: Instruction, step: int | None = None
             source = f" from {', '.join(map(place, reads))}" if reads else ""
             target = f" into {place(write)}" if write else ""
             return f"op {op} {program.flow.ops[op]}: {tile(instruction)}{source}{target}"
-        case Prefetch(channel=channel, first_tile=first):
+        case Prefetch(channel=channel, start=first):
             return f"prefetch channel {channel} into L2, from tile {first}"
         case Wait(pending=pending):
             return f"wait, leaving {pending} in flight"

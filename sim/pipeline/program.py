@@ -9,6 +9,7 @@ run. One program therefore serves any number of tiles, even fewer than its depth
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
@@ -81,10 +82,10 @@ class GridRelease:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Ask L2 for a constant channel's data from `first_tile` on. It is a hint: nothing waits for it or reads it."""
+    """Ask L2 for a constant channel's data from `start`, in tiles. It is a hint: nothing waits for it or reads it."""
 
     channel: int
-    first_tile: int
+    start: Fraction
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,219 @@
+"""Measures a GPU into a Machine. Every value comes from a microbenchmark, and none from a GEMV."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from datetime import date
+from math import log2
+
+import numpy as np
+from msgspec import structs
+
+from pipelens.gpu.arrays import device_view
+from pipelens.gpu.context import DeviceContext, device_of
+from pipelens.gpu.launch import machine_of
+from pipelens.gpu.probes import Mode, probe, sms_for_clusters
+from pipelens.gpu.timing import Workbench, time_launches
+from pipelens.sim.gemv.limits import HOPPER
+from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.machine import FORMAT_VERSION, L2, Dram, Launch, Lds, Machine, Sm
+
+_POOL_BYTES = 2**30
+_COLD_BYTES = 2**28
+_VECTOR = 16
+_LOOP_ROUNDS = 4096
+_SPIN_CYCLES = 3000
+
+
+def calibrate(
+    ctx: DeviceContext, name: str | None = None, progress: Callable[[int, int], None] | None = None
+) -> Machine:
+    """Run the microbenchmarks on an otherwise idle GPU. It takes a few seconds, and 1 GiB of its memory."""
+    lab, device, nearest = _Lab(ctx), device_of(ctx), machine_of(ctx)
+    report = progress or (lambda done, total: None)
+    sm = lab.sm()
+    report(1, 5)
+    lds = lab.lds(nearest.lds)
+    report(2, 5)
+    l2 = lab.l2(sm)
+    report(3, 5)
+    dram = lab.dram(l2)
+    report(4, 5)
+    launch = lab.launch(sm)
+    report(5, 5)
+    source = f"pipelens calibrate, {date.today()}, CUDA driver {device.driver_version}"
+    name = name or (nearest.name if nearest.name in device.name.lower() else device.name)
+    sections = [_rounded(section) for section in (sm, lds, l2, dram, launch)]
+    return Machine(FORMAT_VERSION, name, device.name, device.capability, True, source, *sections)  # type: ignore[arg-type]
+
+
+def _rounded(section: Sm | Lds | L2 | Dram | Launch) -> Sm | Lds | L2 | Dram | Launch:
+    """Four digits, and no delay below zero, where noise can put one that is tiny."""
+    measured = {name: value for name, value in structs.asdict(section).items() if isinstance(value, float)}
+    return structs.replace(section, **{name: float(f"{max(value, 0):.4g}") for name, value in measured.items()})
+
+
+def _slope(xs: Sequence[float], ys: Sequence[float]) -> float:
+    return statistics.linear_regression(xs, ys).slope
+
+
+class _Lab:
+    def __init__(self, ctx: DeviceContext) -> None:
+        self.bench, self.device = Workbench(ctx), device_of(ctx)
+        self.ctx, self.sms = self.bench.ctx, self.device.sms
+        self.data = self.bench.rotation(Problem(1, 2**14, _POOL_BYTES // 2**16))[0].b.pointer
+        self._out = self.ctx.empty((2**16,), np.uint32)
+        self.out = device_view(self._out).pointer
+
+    def time_ns(self, launches: Sequence[Callable[[int], None]]) -> float:
+        return 1e3 * statistics.median(time_launches(self.ctx, launches, 7))
+
+    def loop(self, entry: str, warps: int) -> tuple[float, float]:
+        """Cycles for each round of a loop on one SM, and the clock in GHz."""
+        for _ in range(2):
+            probe(self.ctx, entry, 1, 32 * warps, out=self.out, rounds=_LOOP_ROUNDS)(self.ctx.stream)
+        cycles, nanoseconds = self.ctx.to_host(self._out)[:2].tolist()
+        return cycles / _LOOP_ROUNDS, cycles / nanoseconds
+
+    def round_ns(self, entry: str, blocks: int, warps: int, segment: int, *, size: int, cold: bool) -> float:
+        """How long a block waits for a batch: the slope between reading `size` bytes and half that."""
+        batch = blocks * 32 * warps * _VECTOR * (int(entry[-1]) if entry[-1].isdigit() else 1)
+        counts, times = [max(2, size // batch // 2), max(4, size // batch)], []
+        for rounds in counts:
+            length = rounds * batch
+            places = range(0, min(_POOL_BYTES - length + 1, max(_COLD_BYTES, 4 * length)), length) if cold else [0] * 16
+            launches = [
+                probe(
+                    self.ctx,
+                    entry,
+                    blocks,
+                    32 * warps,
+                    out=self.out,
+                    data=self.data + place,
+                    rounds=rounds,
+                    segment=segment,
+                )
+                for place in places
+            ]
+            times.append(self.time_ns(launches))
+        return _slope(counts, times)
+
+    def sm(self) -> Sm:
+        one_warp, _ = self.loop("multiply_adds", 1)
+        all_warps, clock_ghz = self.loop("multiply_adds", 32)
+        warps = [1, 4, 8, 16, 32]
+        barrier = statistics.linear_regression(warps, [self.loop("barriers", count)[0] for count in warps])
+        return Sm(
+            count=self.sms,
+            clock_ghz=clock_ghz,
+            threads=self.device.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+            blocks=self.device.attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
+            registers=self.device.attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
+            instructions_per_cycle=32 * 16 / all_warps,
+            alu_latency_cycles=one_warp / 16,
+            shuffle_cycles=self.loop("shuffles", 1)[0],
+            barrier_cycles=barrier.intercept,
+            barrier_cycles_per_warp=barrier.slope,
+            mma_latency_cycles=self.loop("tensor_multiplies", 1)[0],
+            mma_per_cycle=32 / self.loop("tensor_multiplies", 32)[0],
+        )
+
+    def lds(self, nearest: Lds) -> Lds:
+        size = self.device.attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
+        return Lds(
+            bytes=size,
+            bytes_per_block=self.device.lds_per_block,
+            reserved_bytes=self.device.attribute("RESERVED_SHARED_MEMORY_PER_BLOCK"),
+            # The driver does not tell L1's size, so it is taken to exceed LDS by as much as on the nearest known card.
+            with_l1_bytes=size + nearest.with_l1_bytes - nearest.bytes,
+            bytes_per_cycle=32 * 32 * _VECTOR / self.loop("lds_reads", 32)[0],
+            latency_cycles=self.loop("lds_reads", 1)[0],
+        )
+
+    def l2(self, sm: Sm) -> L2:
+        size, few = self.device.attribute("L2_CACHE_SIZE"), self.sms // 8
+        latency = self.round_ns("kept_rounds_1", few, 1, 32, size=size // 32, cold=False)
+        batch = 8 * 32 * 4 * _VECTOR
+        chip = self.round_ns("kept_rounds_4", 4 * self.sms, 8, 256, size=2 * size // 3, cold=False)
+        alone = [self.round_ns("kept_rounds_4", few, warps, 256, size=size // 3, cold=False) for warps in (8, 32)]
+        bulk = [0.0, 0.0]
+        if self.device.capability >= HOPPER:
+            bulk = [self.round_ns("bulk_rounds", few, 1, lines, size=size // 32, cold=False) for lines in (1, 16)]
+        return L2(
+            bytes=size,
+            latency_ns=latency,
+            bandwidth_gb_s=4 * self.sms * batch / chip,
+            sm_bandwidth_gb_s=1 / _slope([batch, 4 * batch], alone),
+            sm_in_flight_bytes=self.in_flight_bytes(),
+            bulk_ns=bulk[0] - latency,
+            bulk_line_ns=_slope([1, 16], bulk),
+        )
+
+    def in_flight_bytes(self) -> int:
+        """With every SM flooding DRAM, the bytes that are still outstanding when an SM has issued its last copy."""
+        rounds = 512
+        probe(self.ctx, "flood", self.sms, 256, out=self.out, data=self.data, rounds=rounds)(self.ctx.stream)
+        issued, landed = self.ctx.to_host(self._out)[: 2 * self.sms].reshape(-1, 2).T.astype(np.float64)
+        return max(1, round(float(np.median(1 - issued / landed)) * rounds * 256 * _VECTOR / 1024)) * 1024
+
+    def dram(self, l2: L2) -> Dram:
+        def cold(loads: int, blocks: int, warps: int, segment: int) -> float:
+            batch = blocks * warps * 32 * loads * _VECTOR
+            size = min(_POOL_BYTES // 2, 128 * batch)
+            return self.round_ns(f"rounds_{loads}", blocks, warps, segment, size=size, cold=True)
+
+        sizes = [_POOL_BYTES // 8, _POOL_BYTES // 2]
+        bandwidth = 1 / _slope(sizes, [self.bare_read_ns(size) for size in sizes])
+        # A few warps leave DRAM all but idle; its loads go to as many separate stretches.
+        lone = {
+            loads: cold(loads, self.sms // 4, 1, 32) - (loads - 1) * 512 / l2.sm_bandwidth_gb_s
+            for loads in (1, 2, 4, 8)
+        }
+        spread = _slope([log2(loads) for loads in lone], list(lone.values()))
+        queues = []
+        for loads, per_sm in ((2, 8), (4, 4), (4, 8), (8, 4)):
+            loaded, service = cold(loads, per_sm * self.sms, 1, 32), self.sms * per_sm * loads * 512 / bandwidth
+            queues.append((loaded - lone[loads]) * (loaded - service) / service)
+        stretches = [128, 256, 512, 4096]
+        full = [cold(4, 4 * self.sms, 8, stretch // _VECTOR) for stretch in stretches]
+        overhead = _slope([1 / stretch for stretch in stretches], [time / full[-1] for time in full])
+        return Dram(bandwidth, overhead, lone[1], spread, statistics.median(queues))
+
+    def bare_read_ns(self, size: int) -> float:
+        places = range(self.data, self.data + _POOL_BYTES, size)
+        blocks, vectors = size // (4 * 256 * _VECTOR), size // _VECTOR
+        reads = [
+            probe(self.ctx, "bare_read", blocks, 256, out=self.out, data=place, vectors=vectors) for place in places
+        ]
+        return self.time_ns(reads * 2)
+
+    def launch(self, sm: Sm) -> Launch:
+        def interval(per_sm: int, warps: int, mode: Mode = Mode.NOTHING, entry: str = "launch") -> float:
+            launch = probe(
+                self.ctx, entry, per_sm * self.sms // 4 * 4, 32 * warps, out=self.out, mode=mode, rounds=_SPIN_CYCLES
+            )
+            return self.time_ns([launch] * 200)
+
+        def per_block(mode: Mode) -> float:
+            return _slope([32 * self.sms, 96 * self.sms], [interval(per_sm, 1, mode) for per_sm in (32, 96)])
+
+        block_ns, least = per_block(Mode.NOTHING), interval(1, 1)
+        warp_ns = _slope([1, 32], [least, interval(1, 32)])
+        # Blocks of 32 warps leave room for few others, so that each must wait for one to end.
+        resident = sm.threads // 1024
+        wave = _slope([8, 32], [interval(waves * resident, 32) for waves in (8, 32)])
+        gap = least - self.sms * block_ns - warp_ns
+        if self.device.capability < HOPPER:
+            return Launch(gap, block_ns, warp_ns, wave - 32 * warp_ns, 0.0, self.sms, gap, gap, block_ns)
+        chained = Mode.WAIT | Mode.RELEASE_FIRST
+        pdl_block_ns, spin = per_block(chained), interval(1, 1, Mode.SPIN) - least
+        return Launch(
+            gap_ns=gap,
+            block_ns=block_ns,
+            warp_ns=warp_ns,
+            refill_ns=wave - 32 * warp_ns,
+            cluster_ns=interval(1, 1, entry="launch_cluster") - least,
+            cluster_sms=sms_for_clusters(self.ctx),
+            pdl_gap_ns=interval(1, 1, chained | Mode.SPIN) - spin,
+            pdl_start_ns=interval(1, 1, chained | Mode.SPIN_FIRST) - spin - self.sms * pdl_block_ns - warp_ns,
+            pdl_block_ns=pdl_block_ns,
+        )
