@@ -19,6 +19,7 @@ from pipelens.sim.pipeline.ops import DepKind, KOffsetKind, OpDesc, OpRole, Reso
 from pipelens.sim.pipeline.ordering import keep_order, list_schedule, optimal_order
 from pipelens.simulation import simulate
 from pipelens.timeline import Range, Span, Timeline, disable, enable, is_enabled, profile
+from pipelens.tuning import tune
 
 __all__ = [
     "DepEdge",
@@ -56,5 +57,6 @@ __all__ = [
     "profile",
     "reference",
     "simulate",
+    "tune",
     "validate",
 ]

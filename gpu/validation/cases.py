@@ -1,5 +1,6 @@
 """What to try: sweeps over shapes, types and layouts, real weights, and random cases."""
 
+import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -143,7 +144,7 @@ def random_families(count: int, types: Sequence[Types] | None, seed: int) -> Ite
 def _random_case(rng: random.Random, types: Sequence[Types] | None) -> Case:
     def size(most: int) -> int:
         multiple = rng.choice((1, 1, 2, 16, 16, 64))
-        return multiple * round((most / multiple) ** rng.random())
+        return multiple * round(math.pow(most / multiple, rng.random()))
 
     m, n = rng.choice([(1, size(512))] * 4 + [(rng.randint(2, 16), size(512))] * 3 + [(size(64), 1), (size(64), 24)])
     mix = rng.choice(types or [*COMMON_TYPES, *(Types(*rng.choices(list(DTYPES), k=3)) for _ in COMMON_TYPES)])

@@ -1,0 +1,40 @@
+"""How close the simulator's top pick comes to the measured best. The targets are 98% on average and 93% at worst.
+
+pipelens bench --suite tuning --out tuning.jsonl
+python benchmarks/tuning_quality.py tuning.jsonl
+"""
+
+import argparse
+from collections import defaultdict
+from statistics import fmean, median
+
+from pipelens.sim.accuracy import Judged, assess
+from pipelens.sim.machine import load_machine
+from pipelens.sim.recording import load_recording
+from pipelens.sim.report import Table
+
+
+def main() -> None:
+    """Print each shape's pick beside its best."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recording")
+    parser.add_argument("--machine", type=load_machine, help="by default, the recording's card")
+    arguments = parser.parse_args()
+    accuracy = assess(load_recording(arguments.recording), arguments.machine)
+    problems: dict[str, list[Judged]] = defaultdict(list)
+    for case in accuracy.cases:
+        problems[case.problem].append(case)
+    rows, shares = [], []
+    for problem, cases in problems.items():
+        pick, best = min(cases, key=lambda case: case.predicted_us), min(case.measured_us for case in cases)
+        shares.append(best / pick.measured_us)
+        blind = best / median(case.measured_us for case in cases)
+        rows.append((problem, len(cases), pick.schedule, f"{best:.2f}", f"{shares[-1]:.1%}", f"{blind:.1%}"))
+    title = f"Picked on {accuracy.machine.name}; speeds as shares of the best, {accuracy.header.label}"
+    print(Table(title, ("problem", "candidates", "pick", "best us", "its speed", "the median's"), rows))
+    print(f"mean {fmean(shares):.1%} (target 98%), worst {min(shares):.1%} (target 93%)")
+    print(f"{len(accuracy.left_out)} cases were left out, {accuracy.stale} of them as stale")
+
+
+if __name__ == "__main__":
+    main()

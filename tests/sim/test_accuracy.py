@@ -1,0 +1,55 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+from msgspec import structs
+from typer.testing import CliRunner
+
+from pipelens import simulate
+from pipelens.cli import app
+from pipelens.sim import accuracy
+from pipelens.sim.gemv.builtin import bulk_ring
+from pipelens.sim.machine import load_machine
+from pipelens.sim.recording import MeasuredSpans, Recording
+from support.recordings import HEADER, SMALL, case, write
+
+STALE = structs.replace(case(1000), fingerprint="changed")
+
+
+def test_errors_worked_out_by_hand(monkeypatch):
+    predicted = SimpleNamespace(time_us=10, bound_us=4, phases_us={"prologue": 2, "steady state": 6, "reduction": 9})
+    monkeypatch.setattr(accuracy, "simulate_gemv", lambda *_: predicted)
+    machine = load_machine("h100")
+    machine = structs.replace(machine, launch=structs.replace(machine.launch, gap_ns=1000))
+    spans = MeasuredSpans(10, 9, {"prologue": 1, "steady state": 9, "reduction": 1}, 0, {})
+    cases = case(10, spans=spans), case(8), case(20, family="other"), STALE
+    report = accuracy.assess(Recording(HEADER, cases, ()), machine).to_dict()
+    expected = {
+        "cases": 3,
+        "stale": 1,
+        "mape_percent": (0 + 25 + 50) / 3,
+        "worst_percent": 50,
+        "within_15_percent": 100 / 3,
+        "roofline_mape_percent": (50 + 37.5 + 75) / 3,
+        "phase_error_percent": 100 * (1 + 3) / (1 + 9),
+    }
+    assert {name: report[name] for name in expected} == pytest.approx(expected)
+    assert report["families"]["other"]["bias_percent"] == -50
+
+
+def test_the_command_simulates_afresh_and_warns_of_stale_cases(tmp_path):
+    path = str(write(tmp_path / "r.jsonl", case(2 * simulate("direct", SMALL.shape).time_us), STALE))
+    report = json.loads(CliRunner().invoke(app, ["accuracy", path, "--json"]).stdout)
+    assert (report["machine"], report["cases"], report["mape_percent"]) == ("h100", 1, pytest.approx(50))
+    assert "1 stale" in CliRunner().invoke(app, ["accuracy", path]).stdout
+
+
+def test_a_case_that_the_machine_cannot_run_is_left_out_with_its_reason():
+    result = accuracy.assess(Recording(HEADER, (case(), case(schedule=bulk_ring())), ()), load_machine("a100"))
+    assert (len(result.cases), result.stale) == (1, 0)
+    assert "bulk" in result.left_out[0].reason
+
+
+def test_nothing_to_judge_is_an_error():
+    with pytest.raises(ValueError, match="program has changed"):
+        accuracy.assess(Recording(HEADER, (STALE,), ()))

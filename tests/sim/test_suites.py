@@ -1,0 +1,51 @@
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from pipelens import GEMVAlgorithm
+from pipelens.sim import suites
+from pipelens.sim.gemv.builtin import BUILTIN
+from pipelens.sim.gemv.loading import load_gemv_schedule
+from pipelens.sim.gemv.problem import ELEMENT_BYTES
+from pipelens.sim.recording_programs import fingerprint
+from pipelens.sim.suite_draws import FAMILIES, design_ring, draw_case
+from pipelens.sim.suites import TEN_SHAPES, trials_of
+from support.recordings import SMALL
+
+
+def test_the_suites_share_no_shape():
+    pools = suites._development_weights(), suites._held_out_weights(), suites._tuning_problems()
+    shapes = [*TEN_SHAPES, *((each.n, each.k) for pool in pools for each in pool)]
+    assert len(set(shapes)) == len(shapes)
+    sizes = [weights.n * weights.k * ELEMENT_BYTES[weights.dtype] for weights in pools[1]]
+    assert 1e6 <= min(sizes) < 1.5e6
+    assert 7e8 < max(sizes) <= 1e9
+
+
+def test_every_variant_and_built_in_is_drawn_and_a_seed_repeats():
+    assert {family.name for family in FAMILIES} >= {*BUILTIN, *GEMVAlgorithm.__members__}
+    pool = suites._held_out_weights()
+    for family in FAMILIES:
+        (first, problem), (second, again) = (draw_case("seed", family, pool) for _ in range(2))
+        assert (fingerprint(first, problem), problem) == (fingerprint(second, again), again)
+
+
+def test_each_tuning_shape_has_fifty_candidates():
+    assert min(Counter(trial.problem for trial in trials_of("tuning")).values()) >= 50
+
+
+def test_the_compared_example_is_the_example_file():
+    example = load_gemv_schedule(Path(__file__).parents[2] / "examples" / "design_ring.py")
+    assert fingerprint(design_ring(), SMALL) == fingerprint(example, SMALL)
+
+
+def test_fp8_speed_is_judged_only_on_large_weights():
+    trials = trials_of("speed", [(1, 4096, 4096), (1, 8192, 8192)])
+    assert {trial.problem.n for trial in trials if trial.problem.b_dtype == "fp8"} == {8192}
+
+
+@pytest.mark.parametrize("arguments", [("tenn",), ("held-out", [(1, 8, 8)]), ("speed", [], [design_ring()])])
+def test_options_that_a_suite_would_ignore_are_refused(arguments):
+    with pytest.raises(ValueError, match="suite"):
+        trials_of(*arguments)
