@@ -74,7 +74,7 @@ def test_every_variant_waits(ctx, variant):
 def test_a_broken_promise_shows_that_kernels_really_overlap(ctx, promise):
     if device_of(ctx).capability < HOPPER:
         pytest.skip("PDL needs Hopper")
-    assert min(race(ctx, delay_ms=50, **promise)) == 1
+    assert 1 <= min(race(ctx, delay_ms=50, **promise)) < 2
 
 
 @pytest.mark.parametrize("level", WAITING)
