@@ -150,7 +150,7 @@ class _Lab:
 
     def in_flight_bytes(self) -> int:
         """With every SM flooding DRAM, the bytes that are still outstanding when an SM has issued its last copy."""
-        rounds = 512
+        rounds = 256
         probe(self.ctx, "flood", self.sms, 256, out=self.out, data=self.data, rounds=rounds)(self.ctx.stream)
         issued, landed = self.ctx.to_host(self._out)[: 2 * self.sms].reshape(-1, 2).T.astype(np.float64)
         return max(1, round(float(np.median(1 - issued / landed)) * rounds * 256 * _VECTOR / 1024)) * 1024
@@ -163,12 +163,14 @@ class _Lab:
 
         sizes = [_POOL_BYTES // 8, _POOL_BYTES // 2]
         bandwidth = 1 / _slope(sizes, [self.bare_read_ns(size) for size in sizes])
-        # A few warps leave DRAM all but idle; its loads go to as many separate stretches.
-        lone = {
-            loads: cold(loads, self.sms // 4, 1, 32) - (loads - 1) * 512 / l2.sm_bandwidth_gb_s
-            for loads in (1, 2, 4, 8)
-        }
-        spread = _slope([log2(loads) for loads in lone], list(lone.values()))
+        # A few blocks leave DRAM all but idle. The same loads from L2 show what is not DRAM's doing.
+        few = self.sms // 4
+        lone = {loads: cold(loads, few, 1, 32) for loads in (1, 2, 4, 8)}
+        later = [
+            cold(loads, few, 8, 32) - self.round_ns(f"kept_rounds_{loads}", few, 8, 32, size=l2.bytes // 4, cold=False)
+            for loads in (1, 4)
+        ]
+        spread = _slope([log2(1), log2(8), log2(32)], [lone[1] - l2.latency_ns, *later])
         queues = []
         for loads, per_sm in ((2, 8), (4, 4), (4, 8), (8, 4)):
             loaded, service = cold(loads, per_sm * self.sms, 1, 32), self.sms * per_sm * loads * 512 / bandwidth
@@ -198,20 +200,25 @@ class _Lab:
 
         block_ns, least = per_block(Mode.NOTHING), interval(1, 1)
         warp_ns = _slope([1, 32], [least, interval(1, 32)])
-        # Blocks of 32 warps leave room for few others, so that each must wait for one to end.
-        resident = sm.threads // 1024
-        wave = _slope([8, 32], [interval(waves * resident, 32) for waves in (8, 32)])
+
+        def refill(entry: str) -> float:
+            """Blocks of 32 warps leave room for few others, so that each must wait for one to end."""
+            times = [interval(waves * (sm.threads // 1024), 32, entry=entry) for waves in (8, 32)]
+            return _slope([8, 32], times) - 32 * warp_ns
+
         gap = least - self.sms * block_ns - warp_ns
         if self.device.capability < HOPPER:
-            return Launch(gap, block_ns, warp_ns, wave - 32 * warp_ns, 0.0, self.sms, gap, gap, block_ns)
+            return Launch(gap, block_ns, warp_ns, refill("launch"), 0.0, 0.0, self.sms, gap, gap, block_ns)
         chained = Mode.WAIT | Mode.RELEASE_FIRST
         pdl_block_ns, spin = per_block(chained), interval(1, 1, Mode.SPIN) - least
+        cluster_ns = interval(1, 1, entry="launch_cluster") - least
         return Launch(
             gap_ns=gap,
             block_ns=block_ns,
             warp_ns=warp_ns,
-            refill_ns=wave - 32 * warp_ns,
-            cluster_ns=interval(1, 1, entry="launch_cluster") - least,
+            refill_ns=refill("launch"),
+            cluster_ns=cluster_ns,
+            cluster_refill_ns=refill("launch_cluster") - cluster_ns,
             cluster_sms=sms_for_clusters(self.ctx),
             pdl_gap_ns=interval(1, 1, chained | Mode.SPIN) - spin,
             pdl_start_ns=interval(1, 1, chained | Mode.SPIN_FIRST) - spin - self.sms * pdl_block_ns - warp_ns,

@@ -90,6 +90,7 @@ class Launch(_Section, frozen=True):
     warp_ns: Annotated[float, _delay("starting each warp of a block on its SM")]
     refill_ns: Annotated[float, _delay("from a block's end until another starts in its place")]
     cluster_ns: Annotated[float, _delay("adding up sums across a cluster of blocks")]
+    cluster_refill_ns: Annotated[float, _delay("refill_ns, for a block of a cluster")]
     cluster_sms: Annotated[int, _count("SMs that clusters of four can fill: a cluster stays within one GPC")]
     pdl_gap_ns: Annotated[float, _delay("from a kernel's end until a PDL wait for it returns")]
     pdl_start_ns: Annotated[float, _delay("from a kernel's PDL release to the next one's first instruction")]

@@ -60,13 +60,14 @@ extern "C" __global__ void kept_rounds_1(const Probe p) { read_in_rounds<1, fals
 extern "C" __global__ void __launch_bounds__(1024, 1) kept_rounds_4(const Probe p) { read_in_rounds<4, false>(p); }
 
 // Copies without ever waiting, and writes the cycles until the last copy was issued and until it had landed.
+// All rounds land in the same place: outstanding copies hold lines of L1, and more LDS would leave fewer.
 extern "C" __global__ void __launch_bounds__(256) flood(const Probe p) {
-  __shared__ uint4 lds[8][256];
+  __shared__ uint4 lds[256];
   long long start = clock64();
 #pragma unroll 1
   for (u32 round = 0; round < p.rounds; round++) {
     const uint4* from = p.data + (u64(round) * gridDim.x + blockIdx.x) * 256 + threadIdx.x;
-    copy_async<16>(reinterpret_cast<char*>(lds[round % 8] + threadIdx.x), reinterpret_cast<const char*>(from), true);
+    copy_async<16>(reinterpret_cast<char*>(lds + threadIdx.x), reinterpret_cast<const char*>(from), true);
   }
   __syncthreads();
   long long issued = clock64();

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from typing import NamedTuple
 
 from pipelens.sim.gemv.builtin import BUILTIN, direct, ring, staggered
 from pipelens.sim.gemv.layout import MMA_LANES, suits_tensor_cores
@@ -15,6 +16,10 @@ from pipelens.sim.machine import Machine
 
 _PREFETCH_BYTES = 16384
 """For each block. Much more, over all resident blocks, would push weights out of L2 before they are read."""
+_BLOCK_BYTES = 8192
+"""A block that reads fewer weights than this is not worth its launch, unless the SMs would lack for blocks."""
+_SHORT_ROW_BYTES = 4096
+_MAX_OWN_ROWS = 8
 _MAX_FMA_M = 4
 
 
@@ -46,26 +51,55 @@ def fastest(problem: Problem, machine: Machine) -> list[Schedule]:
 
 def along_k(problem: Problem, machine: Machine, tile_m: int) -> list[Schedule]:
     """B stored (N, K): the threads of a block share K, each with a few 16-byte loads in flight."""
-    vector, tilings = _vector(problem), {}
-    early = problem.constant_weights and problem.pdl_level is PDLLevel.OVERLAP_AT_BEGINNING
-    for own_rows, loads, most in product((1, 2, 4, 8), (1, 2, 4), (128, 256, 512)):
-        if not (1 if tile_m > _MAX_FMA_M else 2) <= own_rows * loads <= (16 if early else 8):
+    if problem.constant_weights and problem.pdl_level is PDLLevel.OVERLAP_AT_BEGINNING:
+        return _loading_early(problem, machine, tile_m)
+    least = _BLOCK_BYTES * (2 if problem.pdl_level else 1)  # PDL dispatches blocks at half the rate.
+    return [
+        direct(tiling, slices=cut.slices)
+        for tiling, cut in _row_tilings(problem, machine, tile_m, most_loads=8).items()
+        if cut.own_rows == _MAX_OWN_ROWS
+        or problem.b_bytes * tiling.rows >= least * problem.n
+        or problem.n <= 4 * machine.sm.count * tiling.rows
+    ]
+
+
+def _loading_early(problem: Problem, machine: Machine, tile_m: int) -> list[Schedule]:
+    """With constant weights: few, large blocks, which load and prefetch a lot while the previous kernel ends."""
+    size, whole, looping = ELEMENT_BYTES[problem.b_dtype], [], []
+    # Staggering pays while the SMs' registers have room for the weights of two launches.
+    small = problem.b_bytes <= machine.sm.count * machine.sm.registers * 3 // 2
+    for tiling, cut in _row_tilings(problem, machine, tile_m, most_loads=16).items():
+        if cut.own_rows < 4 and problem.n > machine.sm.count * tiling.rows:
+            continue
+        ahead = replace(tiling, prefetch_k=_PREFETCH_BYTES // (tiling.rows * size))
+        if problem.k > tiling.tile_k * tiling.split_k:
+            wide = tiling.rows * tiling.tile_k * size > _PREFETCH_BYTES
+            looping.append(direct(ahead if wide else tiling, slices=cut.slices))
+        elif cut.loads > 1 and (small or problem.k * size <= _SHORT_ROW_BYTES):
+            whole.append(staggered(ahead))
+        elif problem.k * size <= _SHORT_ROW_BYTES:
+            looping.append(direct(tiling, slices=cut.slices))
+    return whole if small and whole else [*looping, *whole]
+
+
+class _Cut(NamedTuple):
+    own_rows: int
+    loads: int
+    """For each row, in each tile."""
+    slices: int
+
+
+def _row_tilings(problem: Problem, machine: Machine, tile_m: int, most_loads: int) -> dict[Tiling, _Cut]:
+    vector, tilings = _vector(problem), dict[Tiling, _Cut]()
+    for own_rows, loads, most in product((_MAX_OWN_ROWS, 4, 2, 1), (2, 4, 1), (256, 512, 128)):
+        if not (1 if tile_m > _MAX_FMA_M else 2) <= own_rows * loads <= most_loads:
             continue
         for split in _splits(problem, machine, 4 * ceil_div(problem.n, own_rows), 4 * most * vector):
             lanes = _even_share(ceil_div(problem.k, vector * loads * split), most)
             groups = max(1, 128 // lanes) if lanes <= 64 else 1
             tiling = Tiling(groups * own_rows, groups * lanes, lanes * loads * vector, tile_m=tile_m, split_k=split)
-            tilings[tiling] = loads if groups > 1 else 1, loads
-    schedules = [direct(tiling, slices=slices) for tiling, (slices, _) in tilings.items()]
-    if not early:
-        return schedules
-    for tiling, (slices, loads) in tilings.items():
-        ahead = replace(tiling, prefetch_k=_PREFETCH_BYTES // (tiling.rows * ELEMENT_BYTES[problem.b_dtype]))
-        if problem.k > tiling.tile_k * tiling.split_k:
-            schedules.append(direct(ahead, slices=slices))
-        elif loads > 1:
-            schedules.append(staggered(ahead))
-    return schedules
+            tilings.setdefault(tiling, _Cut(own_rows, loads, loads if groups > 1 else 1))
+    return tilings
 
 
 def along_n(problem: Problem, machine: Machine) -> list[Schedule]:
@@ -86,11 +120,11 @@ def on_tensor_cores(problem: Problem, machine: Machine) -> list[Schedule]:
     """B stored (N, K), and up to 16 rows of A a block: through registers, or through a ring of asynchronous copies."""
     step, plain, rings = MMA_LANES * _vector(problem), [], []
     for rows, most_warps in ((8, 8), (8, 16), (16, 4), (16, 8), (16, 16)):
-        for split in _splits(problem, machine, ceil_div(problem.n, rows), 16 * step):
+        for split in _splits(problem, machine, ceil_div(problem.n, rows) * most_warps // 4, 16 * step):
             warps = _even_share(WARP * ceil_div(problem.k, 4 * step * split), WARP * most_warps) // WARP
             plain.append(Tiling(rows, WARP * warps, 4 * step * warps, split_k=split))
     for rows, warps, passes in ((16, 4, 4), (32, 8, 2), (32, 4, 2)):
-        for split in _splits(problem, machine, ceil_div(problem.n, rows) // 2, 32 * step):
+        for split in _splits(problem, machine, ceil_div(problem.n, rows) * warps // 4, 32 * step):
             rings.append(Tiling(rows, WARP * warps, passes * step * warps, split_k=split))
     schedules = [direct(tiling, compute=GemvOp.MMA) for tiling in dict.fromkeys(plain)]
     return schedules + [ring(tiling, 4, GemvOp.MMA) for tiling in rings]

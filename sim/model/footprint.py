@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from pipelens.sim.gemv.ops import A, B, GemvOp
-from pipelens.sim.gemv.plan import Plan, ceil_div
+from pipelens.sim.gemv.plan import LINE_BYTES, Plan, ceil_div
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.gemv.registers import blocks_that_fit
 from pipelens.sim.machine import Machine
@@ -13,6 +13,7 @@ from pipelens.sim.pipeline.buffers import Access, Space
 from pipelens.sim.result import Traffic
 
 _REGISTERS_ASSUMED = 65536
+_CARVING_BYTES = 33 * 1024
 
 
 def stays_in_l2(problem: Problem, machine: Machine) -> bool:
@@ -51,7 +52,9 @@ class Footprint:
         limit = min(limits, key=limits.__getitem__)
         if not limits[limit]:
             raise ValueError(f"an SM of {machine.name} has too few {limit} for one block of {plan.schedule}")
-        return cls(plan, machine, limits[limit], limit, machine.lds.with_l1_bytes - limits[limit] * per_block)
+        # The driver gives LDS as much as the most blocks that fit would take, in steps, and L1 gets the rest.
+        carved = min(machine.lds.bytes, ceil_div(limits[limit] * per_block, _CARVING_BYTES) * _CARVING_BYTES)
+        return cls(plan, machine, limits[limit], limit, machine.lds.with_l1_bytes - carved)
 
     @property
     def sms(self) -> int:
@@ -63,6 +66,11 @@ class Footprint:
     def blocks_per_sm(self) -> int:
         """Blocks that the busiest SM runs in all."""
         return ceil_div(self.plan.blocks, self.sms)
+
+    @property
+    def in_flight_bytes(self) -> int:
+        """What an SM can have outstanding. Each request, but for a bulk copy's, holds a line of L1."""
+        return max(LINE_BYTES, min(self.machine.l2.sm_in_flight_bytes, self.l1_bytes))
 
     @property
     def weights_cached(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from math import exp, inf, sqrt
+from math import exp, sqrt
 from typing import NamedTuple
 
 import simpy
@@ -71,13 +71,15 @@ class Memory:
     at least its latency. That latency grows with DRAM's utilisation, because requests meet at random in its channels.
     """
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, machine: Machine, capacity: int) -> None:
+        self.machine, self.capacity = machine, capacity
         self.dram, self.l2 = Unit(), Unit()
         self.dram_bytes = self.l2_bytes = 0.0
         self._queue: deque[tuple[float, float]] = deque()
         self._backlog = self._mean_backlog = self._mean_at = 0.0
-        self._full_backlog = machine.sm.count * machine.l2.sm_in_flight_bytes / machine.dram.bandwidth_gb_s
+        # Bandwidth is measured with every SM at its limit, so some of the waiting in queues is already part of it.
+        full = machine.sm.count * machine.l2.sm_in_flight_bytes / machine.dram.bandwidth_gb_s
+        self._unqueued = max(0.0, 1 - machine.dram.queue_ns / full)
 
     def fetch(self, load: Load, sm: Sm, first: float, last: float, since: float) -> Landing:
         """Serve a load that a block's warps issue from `first` to `last`, for each SM that `sm` stands for.
@@ -91,9 +93,8 @@ class Memory:
         latency = (dram.latency_ns if load.misses else l2.latency_ns) + load.extra_ns
         each = load.l2_cost_bytes / l2.bandwidth_gb_s
         lands = self.l2.serve(max(since, first - (weight - 1) * each), weight * each) + l2.latency_ns
-        spread = load.l2_bytes / min(
-            l2.sm_bandwidth_gb_s, l2.sm_in_flight_bytes / dram.latency_ns if load.misses else inf
-        )
+        round_trip = (latency - load.extra_ns) * load.takes_l1
+        spread = load.l2_bytes * max(1 / l2.sm_bandwidth_gb_s, round_trip / self.capacity)
         lands = max(lands, sm.port.serve(first, spread) + latency - load.extra_ns)
         if each := load.dram_cost_bytes / dram.bandwidth_gb_s:
             served = self.dram.serve(max(since, first - (weight - 1) * each), weight * each) + dram.latency_ns
@@ -110,8 +111,7 @@ class Memory:
     def _under_load(self, latency: float, now: float, service: float) -> float:
         """The time R that a load takes when the loads in flight need S of DRAM's time.
 
-        By Little's law the utilisation u is S / R, and R = latency + queue_ns * u / (1 - u). S is its recent mean, and
-        cannot exceed what the SMs can have outstanding; any more waits in line for DRAM's bandwidth.
+        By Little's law the utilisation u is S / R, and R = latency + queue_ns * u / (1 - u). S is its recent mean.
         """
         queue, memory = self._queue, 2 * self.machine.dram.latency_ns
         while True:
@@ -122,5 +122,5 @@ class Memory:
             if not queue or queue[0][0] > now:
                 break
             self._backlog -= queue.popleft()[1]
-        backlog = max(0.0, min(self._mean_backlog, self._backlog + service, self._full_backlog))
+        backlog = max(0.0, min(self._mean_backlog, self._backlog + service)) * self._unqueued
         return (latency + backlog + sqrt((latency - backlog) ** 2 + 4 * self.machine.dram.queue_ns * backlog)) / 2

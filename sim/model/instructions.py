@@ -11,6 +11,7 @@ from pipelens.sim.machine import Machine
 from pipelens.sim.pipeline.buffers import Space
 from pipelens.sim.pipeline.program import Run
 
+_SCHEDULERS = 4
 _ADDRESS = 2
 """Instructions that form a 64-bit address."""
 _SET_UP, _LOOP, _STORE = 20, 6, 10
@@ -42,10 +43,24 @@ class Costs:
         self.set_up, self.loop = self._code(_SET_UP, _SET_UP), self._code(_LOOP, _LOOP)
         self.barrier = Cost(self.sm.barrier_cycles + self.sm.barrier_cycles_per_warp * self.warps)
 
-    def _code(self, count: float, chain: float = 0, *, delay: float = 0, lds_bytes: float = 0, mmas: int = 0) -> Cost:
-        """`count` instructions a warp, `chain` of which wait for each other. A lone warp issues every other cycle."""
+    def _code(
+        self,
+        count: float,
+        chain: float = 0,
+        *,
+        delay: float = 0,
+        lds_bytes: float = 0,
+        own_bytes: float | None = None,
+        mmas: int = 0,
+    ) -> Cost:
+        """`count` instructions a warp, `chain` of which wait for each other.
+
+        A lone warp issues every other cycle, and has only its own scheduler's share of the data path.
+        """
+        moving = (lds_bytes if own_bytes is None else own_bytes) * _SCHEDULERS / self.lds.bytes_per_cycle
+        multiplying = mmas * _SCHEDULERS / self.sm.mma_per_cycle
         return Cost(
-            max(2 * count, chain * self.sm.alu_latency_cycles) + delay,
+            max(2 * count, chain * self.sm.alu_latency_cycles, moving, multiplying) + delay,
             count * self.warps / self.sm.instructions_per_cycle,
             lds_bytes * self.warps / self.lds.bytes_per_cycle,
             mmas * self.warps / self.sm.mma_per_cycle,
@@ -90,7 +105,7 @@ class Costs:
         pieces = ceil_div(size, operand.piece_bytes)
         guards = 3 * (self.plan.ragged_k or operand.extent % operand.outer != 0)
         count = vectors * (_ADDRESS + extra + pieces * (1 + guards / 2 + (operand.piece_bytes < min(size, 4))))
-        return self._code(count, lds_bytes=vectors * pieces * lines * LINE_BYTES)
+        return self._code(count, lds_bytes=vectors * pieces * lines * LINE_BYTES, own_bytes=vectors * WARP * size)
 
     def _fma(self, cells: int) -> Cost:
         layout, (a, b) = self.plan.layout, self.plan.operands

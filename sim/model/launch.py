@@ -73,14 +73,15 @@ class _Stream:
         self, footprint: Footprint, script: Sequence[Action], groups: Sequence[tuple[int, int]], log: bool
     ) -> None:
         self.env, self.machine, self.script, self.log = simpy.Environment(), footprint.machine, script, log
-        self.memory = Memory(self.machine)
+        self.memory = Memory(self.machine, footprint.in_flight_bytes)
         self.sms = [Sm(self.env, weight, blocks, footprint.resident) for weight, blocks in groups]
         self.level = footprint.plan.problem.pdl_level
         self.gap = launch_gap(footprint)
         self.in_use = sum(weight for weight, _ in groups)
         self.warps = footprint.plan.tiling.threads // WARP
-        self.capacity = min(self.machine.l2.sm_in_flight_bytes, footprint.l1_bytes)
+        self.capacity = footprint.in_flight_bytes
         launch = self.machine.launch
+        self.refill = launch.cluster_refill_ns if footprint.plan.tiling.split_k > 1 else launch.refill_ns
         self.per_block = launch.block_ns if self.level is PDLLevel.OFF else launch.pdl_block_ns
         self.chained = self.level is PDLLevel.OVERLAP_AT_BEGINNING and bool(footprint.plan.program.constant_channels)
 
@@ -94,7 +95,10 @@ class _Stream:
         if self.chained:
             # The last launch has no successor to contend with.
             outcome = kernels[-2].outcome
-            outcome.interval = (outcome.end - kernels[1].outcome.end) / (_CHAIN - 3)
+            # A short chain can live off what it loaded while it warmed up, which an endless one cannot.
+            outcome.interval = max(
+                (outcome.end - kernels[1].outcome.end) / (_CHAIN - 3), self.memory.dram.busy / _CHAIN
+            )
         else:
             outcome = kernels[0].outcome
             outcome.interval = outcome.end + self.gap
@@ -185,7 +189,7 @@ class _Stream:
         if not kernel.running:
             visible = self.env.timeout(kernel.outcome.end + launch.pdl_gap_ns - self.env.now)
             visible.callbacks.append(kernel.visible.trigger)
-        yield self.env.timeout(end + launch.refill_ns - self.env.now)
+        yield self.env.timeout(end + self.refill - self.env.now)
         sm.slots.put(slot)
 
 
