@@ -141,8 +141,8 @@ class StoredProblem(Stored, frozen=True):
 
     def build(self) -> Problem:
         """The problem."""
-        conditions = self.transpose_b, self.pdl_level, self.constant_weights, self.weights_in_l2
-        return Problem(*self.shape, *self.types, *conditions, *self.alignments)
+        operands = *self.shape, *self.types, self.transpose_b
+        return Problem(*operands, self.pdl_level, self.constant_weights, self.weights_in_l2, *self.alignments)
 
 
 def as_launched(problem: Problem) -> Problem:
