@@ -1,0 +1,48 @@
+"""`pipelens accuracy`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipelens.cli import common
+from pipelens.sim.accuracy import Accuracy, assess
+from pipelens.sim.machine import load_machine
+from pipelens.sim.recording import load_recording
+
+
+def command(
+    recording: Annotated[
+        str, typer.Argument(metavar="[RECORDING]", help="A file that `pipelens bench` wrote, or a shipped recording.")
+    ] = "h100-held-out",
+    machine: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="The machine to simulate.  [default: the recording's card]")
+    ] = None,
+    worst: Annotated[int, typer.Option(metavar="N", min=0, help="List this many cases, worst first.")] = 10,
+    jobs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Processes.  [default: one a core]")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw predicted against measured.")] = None,
+    json: common.JsonOption = False,
+) -> None:
+    """Simulate a recording's cases afresh, and report the error. Needs no GPU."""
+    common.require_outputs(plot)
+    loaded, card = load_recording(recording), None if machine is None else load_machine(machine)
+    with common.progress_bar("simulating") as progress:
+        result = assess(loaded, card, jobs=jobs, progress=progress)
+    if plot:
+        _draw(result, plot)
+    if json:
+        common.print_json(result.to_dict())
+    else:
+        print(result.text(worst))
+
+
+def _draw(result: Accuracy, plot: Path) -> None:
+    from pipelens.plots import plot_accuracy, save_figure
+    from pipelens.plots.text import FONT_PT, LITERAL
+
+    families = result.families.items()
+    ax = plot_accuracy({name: [(case.measured_us, case.predicted_us) for case in cases] for name, cases in families})
+    title = f"simulated on {result.machine.name}, against times {result.header.label}"
+    ax.set_title(title, loc="left", fontsize=FONT_PT, **LITERAL)
+    save_figure(ax, plot)
+    common.note(f"Wrote {plot}")

@@ -1,0 +1,92 @@
+"""`pipelens bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipelens.cli import common
+from pipelens.gpu.bench import BenchRun, record
+from pipelens.gpu.context import DeviceContext
+from pipelens.gpu.peers import has_torch
+from pipelens.sim.gemv.loading import load_gemv_schedule
+from pipelens.sim.gemv.problem import as_shape
+from pipelens.sim.recording import load_recording
+from pipelens.sim.recording_speeds import SpeedReport
+from pipelens.sim.suites import SUITES, TEN_SHAPES, trials_of
+
+_MOST_NOTES = 10
+
+
+def command(
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The recording to write, or to resume.")] = None,
+    suite: Annotated[str | None, typer.Option(metavar="NAME", help=f"{', '.join(SUITES)}.  [default: ten]")] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="M,N,K", help="In place of the suite's shapes. May be repeated.")
+    ] = None,
+    schedule: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME|FILE", help="In place of the suite's schedules. May be repeated."),
+    ] = None,
+    peers: Annotated[
+        bool | None,
+        typer.Option(
+            "--peers/--no-peers", help="Time cuBLAS, torch.compile and a bare read.  [default: in ten, speed]"
+        ),
+    ] = None,
+    report: Annotated[
+        str | None,
+        typer.Option(metavar="RECORDING", help="Measure nothing, and report a file or a shipped one. Needs no GPU."),
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the speed over cuBLAS.")] = None,
+    json: common.JsonOption = False,
+) -> None:
+    """Time schedules and peers on the GPU, into a recording. An interrupted run resumes."""
+    if report is not None and (out or suite or shape or schedule or peers is not None):
+        raise ValueError("--report measures nothing, so it takes only --plot and --json")
+    if report is None and out is None:
+        raise ValueError("name the recording to write with --out FILE, or one to read with --report RECORDING")
+    common.require_outputs(plot, out)
+    run = _record(out, suite or "ten", shape or [], schedule or [], peers, plot) if out else None
+    result = SpeedReport(run.recording if run else load_recording(report or ""))
+    if plot and (result.series or not run):
+        _draw(result, plot)
+    if json:
+        done = {"measured": run.measured, "skipped": run.skipped, "failed": run.failed} if run else {}
+        common.print_json(result.to_dict() | done)
+    else:
+        print(result)
+    if run and run.failed:
+        raise typer.Exit(common.FAILED)
+
+
+def _record(
+    out: Path, suite: str, shape_texts: list[str], schedules: list[str], peers: bool | None, plot: Path | None
+) -> BenchRun:
+    shapes = list(map(as_shape, shape_texts))
+    trials = trials_of(suite, shapes, [load_gemv_schedule(schedule) for schedule in schedules])
+    peers = suite in ("ten", "speed") if peers is None else peers
+    if plot and not peers:
+        raise ValueError("--plot draws the speed over the peers: add --peers")
+    ctx = DeviceContext()
+    if peers and not has_torch():
+        common.note("PyTorch is not installed, so the only peer is the bare read.")
+    compiled = [shape[1:] for shape in shapes] or TEN_SHAPES
+    run = record(ctx, trials, out, peers=peers, compiled_shapes=compiled, stages=common.progress_bar)
+    for what, reasons in (("skipped", run.skipped), ("FAILED", run.failed)):
+        for reason in reasons[:_MOST_NOTES]:
+            common.note(f"{what}: {reason}")
+    common.note(f"Added {run.measured} times to {out}; {len(run.skipped)} skipped, {len(run.failed)} failed.")
+    return run
+
+
+def _draw(result: SpeedReport, plot: Path) -> None:
+    from pipelens.plots import plot_speedups, save_figure
+    from pipelens.plots.colors import SERIES
+    from pipelens.plots.text import FONT_PT, LITERAL
+
+    shapes, series, baseline = result.speedups(len(SERIES))
+    ax = plot_speedups(shapes, series, baseline=baseline)
+    ax.set_title(result.recording.header.label, loc="left", fontsize=FONT_PT, **LITERAL)
+    save_figure(ax, plot)
+    common.note(f"Wrote {plot}")

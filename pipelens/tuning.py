@@ -1,0 +1,59 @@
+"""Finds the fastest schedule for a shape by simulation, and can confirm the best few on a GPU."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+
+from pipelens.gpu.codegen import generate
+from pipelens.gpu.compiler import compile_all
+from pipelens.gpu.context import DeviceContext, device_of
+from pipelens.gpu.launch import machine_of, plan_on
+from pipelens.gpu.measure import measure
+from pipelens.gpu.timing import Workbench
+from pipelens.sim.gemv import families
+from pipelens.sim.gemv.loading import ScheduleSpec, load_gemv_schedule
+from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.schedule import PDLLevel
+from pipelens.sim.machine import Machine, load_machine
+from pipelens.sim.pipeline.ops import whole_number
+from pipelens.sim.recording_programs import as_launched
+from pipelens.sim.tuning import Tuning, rank
+from pipelens.sim.workers import Progress, no_progress
+
+
+def tune(
+    shape: Sequence[int] | str,
+    schedule: ScheduleSpec | None = None,
+    machine: Machine | str | os.PathLike[str] | None = None,
+    *,
+    dtype: str = "bf16",
+    transpose_b: bool = True,
+    pdl_level: PDLLevel = PDLLevel.OFF,
+    constant_weights: bool = False,
+    weights_in_l2: bool = False,
+    confirm: int = 0,
+    executor: Executor | None = None,
+    jobs: int | None = None,
+    progress: Progress = no_progress,
+) -> Tuning:
+    """Rank depths and tilings of `schedule`'s body, or by default of every built-in one, for `shape` = (M, N, K).
+
+    `confirm` measures that many of the best on the GPU, and `machine` then defaults to that card rather than `h100`.
+    The simulations run on `executor`, or else in `jobs` local processes (by default, one for each core).
+    """
+    asked = Problem.of(shape, dtype, transpose_b=transpose_b, pdl_level=pdl_level)
+    problem = as_launched(replace(asked, constant_weights=constant_weights, weights_in_l2=weights_in_l2))
+    own = None if schedule is None else load_gemv_schedule(schedule)
+    ctx = DeviceContext() if whole_number("confirm", confirm, 0) else None
+    machine = machine_of(ctx) if ctx and machine is None else load_machine("h100" if machine is None else machine)
+    schedules = families.everything(problem, machine) if own is None else [own, *families.variations(own, problem)]
+    result = rank(schedules, problem, machine, executor=executor, jobs=jobs, progress=progress)
+    return _confirmed(result, confirm, ctx) if ctx else result
+
+
+def _confirmed(result: Tuning, count: int, ctx: DeviceContext) -> Tuning:
+    bench, top = Workbench(ctx), result.candidates[:count]
+    compile_all([generate(plan_on(ctx, each.schedule, result.problem)) for each in top], device_of(ctx).capability)
+    timed = [replace(each, measured_us=measure(bench, each.schedule, result.problem).time_us) for each in top]
+    return replace(result, candidates=[*timed, *result.candidates[count:]], measured_on=ctx.name)

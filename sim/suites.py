@@ -1,0 +1,156 @@
+"""The sets of cases that `pipelens bench` records. They are seeded, and the same on every card."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from random import Random
+
+from pipelens.sim.gemv import families
+from pipelens.sim.gemv.builtin import direct, ping_pong, ring, single_buffer
+from pipelens.sim.gemv.problem import Problem, Shape
+from pipelens.sim.gemv.schedule import PDLLevel, Schedule
+from pipelens.sim.recording_programs import fingerprint
+from pipelens.sim.suite_draws import (
+    FAMILIES,
+    Weights,
+    design_ring,
+    draw_case,
+    draw_weights,
+    plan_for_suite,
+    reference_machine,
+)
+
+HELD_OUT_SEED = 1
+"""Draws the held-out and tuning suites. Change it, and record again, once the model has been tuned on them."""
+
+SUITES = ("ten", "speed", "compare", "development", "held-out", "tuning")
+CHOSEN = "gemv_gpu"
+"""The family of the schedules that `gemv_gpu` picks."""
+
+TEN_SHAPES = (
+    (256, 7168),
+    (2048, 2048),
+    (1024, 4096),
+    (4096, 4096),
+    (6144, 4096),
+    (4096, 14336),
+    (8192, 8192),
+    (28672, 4096),
+    (8192, 28672),
+    (128256, 4096),
+)
+"""(N, K) of the layers of language models, from a router to a vocabulary head."""
+OTHER_SHAPES = (
+    (1536, 7168),
+    (2880, 2880),
+    (5120, 2880),
+    (3584, 3584),
+    (50257, 768),
+    (11008, 4096),
+    (3584, 18944),
+    (5120, 13824),
+)
+"""More such layers, which show whether a gain carries over."""
+
+LEAST_FP8_BYTES = 32_000_000
+"""The speed of fp8 is judged on weights of this size or more."""
+_TUNING_CANDIDATES = 64
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A case to measure."""
+
+    family: str
+    schedule: Schedule | None
+    """None stands for what `gemv_gpu` picks on the card."""
+    problem: Problem
+    spans: bool = False
+    timeline: bool = False
+    """Whether the recording keeps each block's spans, which take room, beside the phases' means."""
+
+
+def trials_of(suite: str, shapes: Sequence[Shape] = (), schedules: Sequence[Schedule] = ()) -> list[Trial]:
+    """The cases of a suite, with any `shapes` and `schedules` in place of its own."""
+    if suite not in SUITES:
+        raise ValueError(f"unknown suite {suite!r}: use one of {', '.join(SUITES)}")
+    if schedules and suite not in ("ten", "compare"):
+        raise ValueError(f"the {suite} suite picks its own schedules: to time yours, use the suite ten or compare")
+    if shapes and suite in ("development", "held-out"):
+        raise ValueError(f"the {suite} suite draws its own shapes: leave the shapes out, or use another suite")
+    problems = [Problem.of(shape) for shape in shapes or [(1, *shape) for shape in TEN_SHAPES]]
+    match suite:
+        case "ten" if schedules:
+            return [Trial(schedule.name, schedule, problem) for problem in problems for schedule in schedules]
+        case "ten":
+            return [Trial(CHOSEN, None, problem) for problem in problems]
+        case "speed":
+            layers = [shape[1:] for shape in shapes] or [*TEN_SHAPES, *OTHER_SHAPES]
+            return [Trial(CHOSEN, None, problem) for n, k in layers for problem in _speed_problems(n, k)]
+        case "compare":
+            schedules = schedules or _compared()
+            return [Trial(each.name, each, problem, True, True) for problem in problems for each in schedules]
+        case "development":
+            return _drawn("development", 500, _development_weights())
+        case "held-out":
+            return _drawn(f"held-out {HELD_OUT_SEED}", 400, _held_out_weights())
+    return [trial for problem in (problems if shapes else _tuning_problems()) for trial in _candidates(problem)]
+
+
+def _speed_problems(n: int, k: int) -> Iterator[Problem]:
+    plain = Problem(1, n, k)
+    usual = replace(plain, pdl_level=PDLLevel.ON)
+    yield from (plain, usual, replace(plain, pdl_level=PDLLevel.OVERLAP_AT_BEGINNING, constant_weights=True))
+    yield from (replace(usual, m=m) for m in (4, 8, 16))
+    yield replace(usual, transpose_b=False)
+    if n * k >= LEAST_FP8_BYTES:
+        yield from (replace(problem, b_dtype="fp8") for problem in (plain, usual))
+
+
+def _compared() -> list[Schedule]:
+    return [direct(), single_buffer(), ping_pong(), *(ring(depth=d) for d in (1, 2, 3, 4, 8, 16)), design_ring()]
+
+
+def _taken(*pools: list[Weights]) -> set[tuple[int, int]]:
+    return {*TEN_SHAPES, *OTHER_SHAPES, *((weights.n, weights.k) for pool in pools for weights in pool)}
+
+
+def _development_weights() -> list[Weights]:
+    return draw_weights("development", 160, _taken())
+
+
+def _held_out_weights() -> list[Weights]:
+    return draw_weights(f"held-out {HELD_OUT_SEED}", 130, _taken(_development_weights()))
+
+
+def _drawn(seed: str, count: int, pool: list[Weights]) -> list[Trial]:
+    turns = cycle([family for family in FAMILIES for _ in range(family.share)])
+    with_spans = set(Random(seed).sample(range(count), count // 5))
+    return [
+        Trial(family.name, *draw_case(f"{seed}, case {number}", family, pool), spans=number in with_spans)
+        for number, family in zip(range(count), turns, strict=False)
+    ]
+
+
+def _tuning_problems() -> list[Problem]:
+    taken = _taken(_development_weights(), _held_out_weights())
+    pool = draw_weights(
+        f"tuning {HELD_OUT_SEED}", 10, taken, sizes=(4e6, 3e8), lengths=(2048, 16_000), dtypes=("bf16",)
+    )
+    unusual = {2: (4, True), 4: (1, False), 6: (8, True)}
+    kinds = [unusual.get(number, (1, True)) for number in range(len(pool))]
+    return [Problem(m, w.n, w.k, transpose_b=layout) for w, (m, layout) in zip(pool, kinds, strict=True)]
+
+
+def _candidates(problem: Problem) -> list[Trial]:
+    """All that `gemv_gpu` chooses from, and a seeded sample of the rest of what `tune` ranks."""
+    machine, found = reference_machine(), dict[str, Trial]()
+    fastest, rest = families.fastest(problem, machine), families.everything(problem, machine)
+    Random(str(problem)).shuffle(rest)
+    for schedule in (*fastest, *rest):
+        try:
+            plan_for_suite(schedule, problem)
+        except ValueError:
+            continue
+        found.setdefault(fingerprint(schedule, problem), Trial(schedule.name, schedule, problem))
+    return list(found.values())[: max(_TUNING_CANDIDATES, len(fastest) + _TUNING_CANDIDATES // 2)]
