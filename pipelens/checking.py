@@ -16,8 +16,7 @@ from pipelens.sim.pipeline.dependencies import Depth
 from pipelens.sim.pipeline.lowering import Scheduled, arrange, lower, lower_body
 from pipelens.sim.pipeline.ops import OpDesc, as_ops
 from pipelens.sim.pipeline.program import Program
-from pipelens.sim.pipeline.verifier import longest_distinct_loop, verify
-from pipelens.sim.pipeline.verifier_findings import Finding, FindingKind
+from pipelens.sim.pipeline.verifier import Finding, FindingKind, longest_distinct_loop, verify
 
 _WARPS, _M, _N = 3, 2, 4
 # The instructions of all the loops that are interpreted, which is about half a second's work.

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pipelens.sim.body_model import simulate_body
+from pipelens.sim.bare.model import simulate_body
 from pipelens.sim.gemv.loading import ScheduleSpec, load_schedule
 from pipelens.sim.gemv.ops import GemvOp, gemv_dataflow
 from pipelens.sim.gemv.problem import Problem

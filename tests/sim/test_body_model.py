@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipelens.sim.body_model import simulate_body
+from pipelens.sim.bare.model import simulate_body
 from pipelens.sim.gemv.builtin import BUILTIN
 from pipelens.sim.machine import load_machine
 from pipelens.sim.pipeline.graph import LoopGraph

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipelens.sim.pipeline.buffers import Buffer, Route
 from pipelens.sim.pipeline.program import Phase
-from pipelens.sim.pipeline.verifier_trace import Trace, following, preceding
+from pipelens.sim.pipeline.verifier.trace import Trace, following, preceding
 
 
 class FindingKind(StrEnum):

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 
-from pipelens.sim.body_run import BodyRun, Issue, Stall, demands_of, resource_name
-from pipelens.sim.body_timeline import draw_run
+from pipelens.sim.bare.run import BodyRun, Issue, Stall, demands_of, resource_name
+from pipelens.sim.bare.timeline import draw_run
 from pipelens.sim.machine import Machine
 from pipelens.sim.pipeline.buffers import Space
 from pipelens.sim.pipeline.dataflow import Dataflow

@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipelens.sim.pipeline import verifier_findings as say
 from pipelens.sim.pipeline.buffers import Route
 from pipelens.sim.pipeline.ops import MAX_USER_TAG, OpRole
 from pipelens.sim.pipeline.program import GridWait, Program, Reduce, Run
-from pipelens.sim.pipeline.verifier_findings import Conflict, Finding, FindingKind
-from pipelens.sim.pipeline.verifier_slack import slack
-from pipelens.sim.pipeline.verifier_trace import NEVER, Ints, Tables, Trace, Uses, following
+from pipelens.sim.pipeline.verifier import findings as say
+from pipelens.sim.pipeline.verifier.findings import Conflict, Finding, FindingKind
+from pipelens.sim.pipeline.verifier.slack import slack
+from pipelens.sim.pipeline.verifier.trace import NEVER, Ints, Tables, Trace, Uses, following
 
 
 def verify(program: Program) -> list[Finding]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from pipelens.sim.pipeline.buffers import Route
 from pipelens.sim.pipeline.program import Phase
-from pipelens.sim.pipeline.verifier_findings import Finding, FindingKind, beside
-from pipelens.sim.pipeline.verifier_trace import NEVER, Ints, Trace, preceding
+from pipelens.sim.pipeline.verifier.findings import Finding, FindingKind, beside
+from pipelens.sim.pipeline.verifier.trace import NEVER, Ints, Trace, preceding
 
 
 def slack(trace: Trace, first: Ints, second: Ints) -> list[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import accumulate, groupby, pairwise
 
-from pipelens.sim.body_run import BodyRun, Issue, resource_name
+from pipelens.sim.bare.run import BodyRun, Issue, resource_name
 from pipelens.sim.machine import Machine
 from pipelens.sim.pipeline.buffers import Access, Buffer
 from pipelens.sim.pipeline.ops import OpRole

@@ -1,0 +1,1 @@
+"""The simulator of bare bodies, which have costs but no GEMV meaning or tiling."""
