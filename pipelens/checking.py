@@ -1,7 +1,7 @@
 """Checks a schedule for races, with no GPU."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ from pipelens.reference.inputs import make_operands
 from pipelens.reference.interpreter import interpret
 from pipelens.reference.interpreter_warps import TIMINGS, DeadlockError, Timing
 from pipelens.reference.product import gemv
+from pipelens.sim.gemv.loading import ScheduleSpec, load_schedule
 from pipelens.sim.gemv.ops import GemvOp, gemv_dataflow
 from pipelens.sim.gemv.schedule import WARP, PDLLevel, Schedule, Tiling
+from pipelens.sim.pipeline.costs import require_costs, require_roles
 from pipelens.sim.pipeline.dependencies import Depth
-from pipelens.sim.pipeline.lowering import Scheduled, arrange, lower, lower_body
-from pipelens.sim.pipeline.ops import OpDesc, as_ops
-from pipelens.sim.pipeline.program import Program
+from pipelens.sim.pipeline.lowering import Scheduled, lower_body
+from pipelens.sim.pipeline.ops import OpDesc, OpRole, ReservedTag
+from pipelens.sim.pipeline.program import Barrier, Program, Wait
 from pipelens.sim.pipeline.verifier import Finding, FindingKind, longest_distinct_loop, verify
 
 _WARPS, _M, _N = 3, 2, 4
@@ -34,6 +36,8 @@ class CheckResult:
     """Errors or, if there are none, notes on waits and barriers that are stronger than needed."""
     interpreted_tiles: list[int]
     """The lengths of the loops that the interpreter ran. It runs only GEMV bodies, and stops at a wrong result."""
+    added_sync: bool = False
+    """Whether the body has waits of its own, and lowering added waits or barriers to them."""
 
     @property
     def valid(self) -> bool:
@@ -47,6 +51,7 @@ class CheckResult:
             "valid": self.valid,
             "findings": [finding.to_dict() for finding in self.findings],
             "interpreted_tiles": list(self.interpreted_tiles),
+            "added_sync": self.added_sync,
         }
 
     def __str__(self) -> str:
@@ -56,6 +61,8 @@ class CheckResult:
             lines.append(f"Interpreter: loops of {lengths} tiles, with loads landing early, late and at random.")
         else:
             lines.append("Interpreter: not run, since this is not a GEMV body.")
+        if self.added_sync:
+            lines.append("Lowering added waits or barriers to yours. To check yours alone, set derive_sync=False.")
         lines += map(str, self.findings[:_FINDINGS_SHOWN])
         if len(self.findings) > _FINDINGS_SHOWN:
             lines.append(f"... and {len(self.findings) - _FINDINGS_SHOWN} more findings.")
@@ -63,7 +70,7 @@ class CheckResult:
 
 
 def check(
-    schedule: Schedule | Iterable[OpDesc],
+    schedule: ScheduleSpec,
     *,
     depth: Depth | None = None,
     order: Sequence[int] | Scheduled | None = None,
@@ -71,24 +78,45 @@ def check(
     pdl_level: PDLLevel = PDLLevel.OFF,
     constant_weights: bool = False,
 ) -> CheckResult:
-    """Verify a schedule or a bare body for every trip count and, if it is a GEMV, run it against the reference.
+    """Verify a Schedule, a built-in one's name, a schedule file or a bare body, for every trip count.
 
-    For a bare body, `depth`, `order` and `derive_sync` mean what they do in a `Schedule`: with `derive_sync=False` the
-    body's own waits and barriers are all there is. A schedule has its own order and waits, but takes another `depth`.
+    A GEMV is also run against the reference. For a bare body, `depth`, `order` and `derive_sync` mean what they do in
+    a `Schedule`: with `derive_sync=False` the body's own waits and barriers are all there is. A schedule has its own
+    order and waits, but takes another `depth`.
     """
-    if isinstance(schedule, Schedule):
+    loaded = load_schedule(schedule, depth)
+    if isinstance(loaded, Schedule):
         if order is not None or not derive_sync:
             raise ValueError("a Schedule has its own order and derive_sync: pass them to Schedule(...), not to check")
-        schedule = schedule if depth is None else schedule.replace(depth=depth)
-        return _check_gemv(str(schedule), schedule.program(pdl_level, constant_weights))
+        program = loaded.program(pdl_level, constant_weights)
+        result = _check_gemv(str(loaded), program)
+        _, _, derived = loaded.arguments
+        return replace(result, added_sync=derived and _lacks_sync(program))
     if pdl_level != PDLLevel.OFF or constant_weights:
         raise ValueError("a bare body is not launched, so it takes no pdl_level or constant_weights: pass a Schedule")
-    ops, depth = as_ops(schedule), 1 if depth is None else depth
+    return _check_body(loaded, 1 if depth is None else depth, order, derive_sync)
+
+
+def _check_body(
+    ops: list[OpDesc], depth: Depth, order: Sequence[int] | Scheduled | None, derive_sync: bool
+) -> CheckResult:
     title = f"a body of {len(ops)} ops, depth={depth}"
     if any(isinstance(op.tag, GemvOp) for op in ops):
-        flow = gemv_dataflow(ops)
-        return _check_gemv(title, lower(flow, *arrange(flow, depth, order), derive_sync=derive_sync))
-    return CheckResult(title, verify(lower_body(ops, depth, order=order, derive_sync=derive_sync)), [])
+        program = lower_body(gemv_dataflow(ops).ops, depth, order=order, derive_sync=derive_sync)
+        result = _check_gemv(title, program)
+    else:
+        require_costs(ops)
+        require_roles(ops)
+        program = lower_body(ops, depth, order=order, derive_sync=derive_sync)
+        result = CheckResult(title, verify(program), [])
+    return replace(result, added_sync=derive_sync and _lacks_sync(program))
+
+
+def _lacks_sync(program: Program) -> bool:
+    """Whether the body has waits of its own, and lowering had to add to them or to its barriers."""
+    tags = [op.tag for op in program.flow.ops]
+    written = sum(op.tag in set(ReservedTag) or op.role is OpRole.SYNC for op in program.flow.ops)
+    return ReservedTag.WAIT in tags and sum(isinstance(item, Wait | Barrier) for item in program.steady) > written
 
 
 def _check_gemv(title: str, program: Program) -> CheckResult:

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from pipelens.sim.pipeline.buffers import Route
-from pipelens.sim.pipeline.program import Await, Barrier, Commit, GridWait, Program, Reduce, Run, Wait
+from pipelens.sim.pipeline.program import Await, Barrier, Commit, GridWait, Prefetch, Program, Reduce, Run, Wait
 
 Timing = Literal["early", "late", "random"]
 TIMINGS: tuple[Timing, ...] = ("early", "late", "random")
@@ -55,6 +55,8 @@ class _Block:
         """Loads by their ticket, which is the index of the action that issued them."""
         self.bulk_tickets: dict[tuple[int, int], int] = {}
         self.barriers_reached = [0] * warps
+        self.stale: set[int] = set()
+        """Channels that were prefetched with no promise that they are constant."""
         self.eagerness = rng.choice((0.02, 0.1, 0.5))
 
     def run(self) -> list[Action]:
@@ -104,6 +106,8 @@ class _Block:
                         yield False
                 case GridWait():
                     too_soon = False
+                case Prefetch(channel=channel) if channel not in self.program.constant_channels:
+                    self.stale.add(channel)
                 case Reduce() if not too_soon:
                     self.actions.append(Action(Kind.REDUCE, index))
             if self.timing == "random":
@@ -121,7 +125,8 @@ class _Block:
             return []
         action = Action(Kind.EXECUTE, None if route is Route.BULK else warp, run, step)
         poison = action._replace(kind=Kind.POISON)
-        if route and too_soon and self.program.flow.ops[run.op].channel not in self.program.constant_channels:
+        channel = self.program.flow.ops[run.op].channel
+        if route and (channel in self.stale or (too_soon and channel not in self.program.constant_channels)):
             action = poison
         if route not in (Route.COPY, Route.BULK):
             self.actions.append(action)

@@ -1,10 +1,11 @@
 """`pipelens check`."""
 
+from typing import Annotated
+
 import typer
 
 from pipelens.checking import check
 from pipelens.cli import common
-from pipelens.sim.gemv.loading import load_schedule
 
 
 def command(
@@ -12,6 +13,9 @@ def command(
     depth: common.DepthOption = None,
     pdl: common.PdlOption = "off",
     constant_weights: common.ConstantWeightsOption = False,
+    derive_sync: Annotated[
+        bool, typer.Option(help="Without it, a bare body's own waits and barriers are all there is.")
+    ] = True,
     json: common.JsonOption = False,
 ) -> None:
     """Look for races and wrong values. Needs no GPU.
@@ -19,7 +23,7 @@ def command(
     Exits with 1 if it finds one.
     """
     depths, level = common.depth_of(depth), common.pdl_level_of(pdl)
-    result = check(load_schedule(schedule), depth=depths, pdl_level=level, constant_weights=constant_weights)
+    result = check(schedule, depth=depths, derive_sync=derive_sync, pdl_level=level, constant_weights=constant_weights)
     if json:
         common.print_json(result.to_dict())
     else:

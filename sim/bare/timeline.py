@@ -63,7 +63,8 @@ def draw_run(run: BodyRun, machine: Machine, traffic: Sequence[Traffic]) -> Time
         total("LDS traffic", lambda moved: moved.lds_read_bytes + moved.lds_write_bytes),
         total("register traffic", lambda moved: moved.register_bytes),
     ]
-    return Timeline(spans, counters if any(op.nbytes for op in ops) else (), {"label": f"simulated on {machine.name}"})
+    label = f"simulated on {machine.name}" + ("" if machine.calibrated else " (uncalibrated)")
+    return Timeline(spans, counters if any(op.nbytes for op in ops) else (), {"label": label})
 
 
 def _slot_states(run: BodyRun) -> Iterator[tuple[str, str, float, float]]:

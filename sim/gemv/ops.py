@@ -101,7 +101,7 @@ def _require_each_slice_once(flow: Dataflow) -> None:
         if start < covered:
             raise ValueError(
                 f"{flow.describe(previous)}, and {flow.describe(op)}, multiply the same slice of K: each slice must "
-                "be multiplied exactly once, so remove one or give it another sub"
+                "be multiplied exactly once, so remove one, give it another sub, or load its tile with k=KOffsetKind.K1"
             )
         if start > covered:
             raise ValueError(

@@ -1,6 +1,6 @@
 """The per-tag costs that scheduling uses."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from pipelens.sim.pipeline.ops import (
@@ -11,6 +11,7 @@ from pipelens.sim.pipeline.ops import (
     OpRole,
     ResourceKind,
     as_ops,
+    member_of,
     whole_number,
 )
 
@@ -26,10 +27,10 @@ class OpCost:
     """The bytes that one op moves for a whole block. They size buffers and use up bandwidth; 0 means unknown."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "resource", ResourceKind(self.resource))
+        object.__setattr__(self, "resource", member_of(ResourceKind, "a cost's resource", self.resource))
         object.__setattr__(self, "latency", whole_number("a latency", self.latency, 0, MAX_LATENCY))
         object.__setattr__(self, "nbytes", whole_number("a cost's nbytes", self.nbytes, 0, MAX_OP_BYTES))
-        object.__setattr__(self, "role", OpRole(self.role))
+        object.__setattr__(self, "role", member_of(OpRole, "a cost's role", self.role))
 
 
 class TargetCostModel:
@@ -73,5 +74,15 @@ def require_costs(ops: Iterable[OpDesc]) -> None:
         if bare and op.tag <= MAX_USER_TAG:
             raise ValueError(
                 f"op {index}, {op}, has no cost: call set_cost for tag {int(op.tag)} and pass the body "
-                "through annotate_ops"
+                "through annotate_ops or, if it is a GEMV, use Schedule(ops, tiling).ops"
             )
+
+
+def require_roles(ops: Sequence[OpDesc]) -> None:
+    """Refuse to derive dependencies where no op touches data: any order would pass for a right one."""
+    work = [op for op in ops if op.tag <= MAX_USER_TAG]
+    if len(work) > 1 and all(op.role is OpRole.NONE for op in work):
+        raise ValueError(
+            f"none of the {len(work)} ops has a role, so no dependency can be derived: give each OpCost its OpRole "
+            "or, to schedule them, give LoopGraph the edges"
+        )

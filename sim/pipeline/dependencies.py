@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pipelens.sim.pipeline.buffers import Buffer, Space
 from pipelens.sim.pipeline.dataflow import Dataflow
-from pipelens.sim.pipeline.ops import MAX_USER_TAG, DepKind, OpRole, whole_number
+from pipelens.sim.pipeline.ops import MAX_USER_TAG, DepKind, OpRole, member_of, whole_number
 
 MAX_DEPTH = 64
 MAX_LOOP_DISTANCE = 10**6
@@ -27,11 +27,13 @@ class DepEdge:
     def __post_init__(self) -> None:
         for name, most in (("producer", None), ("consumer", None), ("loop_distance", MAX_LOOP_DISTANCE)):
             object.__setattr__(self, name, whole_number(f"an edge's {name}", getattr(self, name), 0, most))
-        object.__setattr__(self, "kind", DepKind(self.kind))
+        object.__setattr__(self, "kind", member_of(DepKind, "an edge's kind", self.kind))
 
 
 def copies_for(flow: Dataflow, depth: Depth) -> dict[Buffer, int]:
     """How many rotating copies each buffer has. Registers that only frags fill keep one: no load would use more."""
+    if isinstance(depth, list | tuple):
+        raise TypeError(f"depth must be one number, or a dict such as {dict(enumerate(depth))}, not {depth!r}")
     channels = {buffer.channel for buffer in flow.buffers}
     depths = dict(depth) if isinstance(depth, Mapping) else dict.fromkeys(channels, _checked(depth))
     for channel, value in depths.items():

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
-from pipelens.sim.pipeline.costs import require_costs
+from pipelens.sim.pipeline.costs import require_costs, require_roles
 from pipelens.sim.pipeline.dataflow import Dataflow, analyse
 from pipelens.sim.pipeline.dependencies import MAX_DEPTH, DepEdge, Depth, copies_for, derive_edges
 from pipelens.sim.pipeline.ops import OpDesc, ResourceKind, as_ops
 
 SERIAL_UNITS = (ResourceKind.MMA_UNIT, ResourceKind.VALU)
 """Each runs one op at a time, for the op's whole latency. The other resources are unlimited."""
+_MOST_NAMED = 16
 
 
 class LoopGraph:
@@ -31,10 +32,13 @@ class LoopGraph:
         """The body's meaning, if the edges were derived from it."""
         self.depth_limit = MAX_DEPTH if depth is None else depth
         if edges is None:
+            require_roles(self.ops)
             self.flow = analyse(self.ops)
             edges = derive_edges(self.flow, copies_for(self.flow, 1 if depth is None else depth))
         elif depth is not None:
             raise ValueError(f"depth={depth} only shapes derived edges: give either edges or a depth")
+        elif not isinstance(edges, Iterable):
+            raise TypeError(f"a graph's edges must be a list of DepEdge, not {edges!r}")
         self.edges = tuple(edges)
         self.successors: list[list[int]] = [[] for _ in self.ops]
         """For each op, its consumers in the same iteration."""
@@ -117,8 +121,11 @@ class LoopGraph:
         try:
             sorter.prepare()
         except CycleError as error:
+            names = [self.describe(op) for op in error.args[1]]
+            if len(names) > _MOST_NAMED:
+                names[_MOST_NAMED - 2 : -2] = [f"({len(names) - _MOST_NAMED} more)"]
             raise ValueError(
-                f"these ops form a dependency cycle at distance 0: {' -> '.join(map(self.describe, error.args[1]))}. "
+                f"these ops form a dependency cycle at distance 0: {' -> '.join(names)}. "
                 "Remove an edge, or give one a loop_distance of 1 or more"
             ) from None
         order: list[int] = []

@@ -1,14 +1,19 @@
 """One operation of a loop body, and the enums that describe it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
+from itertools import islice
 from numbers import Integral
+from typing import TypeVar
 
 MAX_OPS = 4096
 MAX_USER_TAG = 127
 MAX_LATENCY = 10**6
 MAX_OP_BYTES = 2**32
+MAX_PENDING = 10**6
+
+Member = TypeVar("Member", bound=IntEnum)
 
 
 class KOffsetKind(IntEnum):
@@ -81,12 +86,24 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
     return number
 
 
+def member_of(kind: type[Member], name: str, value: object) -> Member:
+    """Return `value` as a member of `kind`. Another enum's member is refused, though its number may be one of these."""
+    if isinstance(value, kind):
+        return value
+    is_number = isinstance(value, Integral) and not isinstance(value, bool | Enum)
+    for member in kind:
+        if is_number and member == value:
+            return member
+    problem = f"{name} must be one of {kind.__name__}.{', '.join(kind.__members__)}, not {value!r}"
+    raise ValueError(problem) if is_number else TypeError(problem)
+
+
 _RANGES = {
     "channel": (-1, None),
     "stage": (0, None),
     "subtile": (0, None),
     "latency": (0, MAX_LATENCY),
-    "wait_value": (0, None),
+    "wait_value": (0, MAX_PENDING),
     "nbytes": (0, MAX_OP_BYTES),
 }
 
@@ -122,7 +139,7 @@ class OpDesc:
         for name, (least, most) in _RANGES.items():
             object.__setattr__(self, name, whole_number(f"the {name} of {owner}", getattr(self, name), least, most))
         for name, kind in (("k_offset", KOffsetKind), ("resource", ResourceKind), ("role", OpRole)):
-            object.__setattr__(self, name, kind(getattr(self, name)))
+            object.__setattr__(self, name, member_of(kind, f"the {name} of {owner}", getattr(self, name)))
 
     @property
     def name(self) -> str:
@@ -150,9 +167,13 @@ def as_ops(ops: Iterable[OpDesc]) -> tuple[OpDesc, ...]:
     """Return a body as a tuple, having checked that it is one."""
     if not isinstance(ops, Iterable) or isinstance(ops, str):
         raise TypeError(f"expected the list of ops that PipelineBody.done() returns, not {type(ops).__name__}")
-    body = tuple(ops)
+    if isinstance(ops, Sized):
+        check_size(len(ops))
+    body = tuple(islice(ops, MAX_OPS + 1))
     check_size(len(body))
     for index, op in enumerate(body):
         if not isinstance(op, OpDesc):
             raise TypeError(f"op {index} is {op!r}, not an OpDesc: build the body with PipelineBody")
+        if op.tag > max(ReservedTag):
+            raise ValueError(f"op {index} has tag {op.tag}, which is reserved: use 0 to {MAX_USER_TAG}")
     return body

@@ -1,8 +1,10 @@
 """Where each op stands in the steady state: its place in the step, and how far it runs ahead."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 
 from pipelens.sim.pipeline.buffers import Buffer
 from pipelens.sim.pipeline.dataflow import Dataflow
@@ -35,9 +37,16 @@ class Placement:
 
 def as_order(order: Iterable[int] | None, count: int) -> tuple[int, ...]:
     """Return an order of `count` ops as a tuple, having checked that it is one. None means as written."""
-    indices = range(count) if order is None else [whole_number("an op index in an order", op, 0) for op in order]
-    if sorted(indices) != list(range(count)):
-        raise ValueError(f"an order must list each op index from 0 to {count - 1} once, not {indices}")
+    if order is None:
+        return tuple(range(count))
+    if not isinstance(order, Iterable) or isinstance(order, Set | Mapping):
+        raise TypeError(f"an order must be a list of op indices, not {type(order).__name__}")
+    indices = [whole_number("an op index in an order", op, 0) for op in islice(order, count + 1)]
+    listed = Counter(indices)
+    faults = [f"has no op {op}" for op in range(count) if op not in listed and len(indices) < count]
+    faults += [f"names op {op}" + " twice" * (op < count) for op in indices if op >= count or listed[op] > 1]
+    if faults:
+        raise ValueError(f"an order must list each op index from 0 to {count - 1} once, but this one {faults[0]}")
     return tuple(indices)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Budget:
     """The search that is left to one call of a scheduler. Its clock starts with the first solve."""
 
     def __init__(self, time_limit_s: float) -> None:
-        if isinstance(time_limit_s, bool) or not isinstance(time_limit_s, int | float):
+        if isinstance(time_limit_s, bool) or not isinstance(time_limit_s, int | float | Real):
             raise TypeError(f"time_limit_s must be a number of seconds, not {time_limit_s!r}")
         if math.isnan(time_limit_s) or time_limit_s < 0:
             raise ValueError(f"time_limit_s must be 0 or more seconds, not {time_limit_s}")

@@ -25,6 +25,8 @@ class Limit(NamedTuple):
 
 def buffer_sizes(flow: Dataflow, tile_bytes: Mapping[int, int]) -> dict[Buffer, int]:
     """The bytes of one copy of each buffer: its channel's `tile_bytes`, or what its writers' `nbytes` imply, or 0."""
+    if not isinstance(tile_bytes, Mapping):
+        raise TypeError(f"tile_bytes must be a dict of each channel's bytes, not {tile_bytes!r}")
     sizes = dict.fromkeys(flow.buffers, 0)
     for op, effect in zip(flow.ops, flow.effects, strict=True):
         if effect.write:

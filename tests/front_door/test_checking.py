@@ -11,7 +11,8 @@ from pipelens.sim.gemv.ops import A, B, GemvOp
 from pipelens.sim.gemv.schedule import PDLLevel
 from pipelens.sim.pipeline.body import PipelineBody
 from pipelens.sim.pipeline.costs import OpCost, TargetCostModel, annotate_ops
-from pipelens.sim.pipeline.ops import OpRole, ResourceKind
+from pipelens.sim.pipeline.ops import OpDesc, OpRole, ResourceKind
+from support.commands import run, run_json
 
 RACY_RING = Path(__file__).parents[2] / "examples" / "racy_ring.py"
 
@@ -84,6 +85,27 @@ def test_bare_gemv_ops_are_interpreted_too():
     assert {"deadlock", "wrong-result"} <= set(kinds(check(b.done(), order=[2, 0, 1, 3], derive_sync=False)))
 
 
+def test_a_name_or_a_file_serves_as_a_schedule():
+    assert check("ring", depth=2) == check(ring(depth=2))
+    assert kinds(check(RACY_RING)) == kinds(check(str(RACY_RING))) == ["weak-wait", "wrong-result"]
+
+
+def test_a_wait_that_lowering_had_to_mend_is_pointed_out():
+    mended = check(bare_ring(3), depth=3)
+    assert (mended.valid, mended.added_sync) == (True, True)
+    assert "derive_sync=False" in str(mended)
+    assert not check(bare_ring(2), depth=3).added_sync
+    assert not check("ring").added_sync
+
+
+def test_the_command_checks_a_bare_bodys_own_waits(tmp_path):
+    body = tmp_path / "body.py"
+    body.write_text(RACY_RING.read_text() + "schedule = b.done()\n")
+    assert run_json("check", body, "--depth", "4")["added_sync"]
+    own = run("check", body, "--depth", "4", "--no-derive-sync", status=1)
+    assert "change the wait(7) before op 4 to wait(6)" in own.stdout
+
+
 def test_a_schedule_takes_another_depth():
     assert check(ring(), depth=2).title.startswith("ring depth=2 ")
 
@@ -94,6 +116,8 @@ def test_a_schedule_takes_another_depth():
         (ring(), {"derive_sync": False}, ValueError, r"pass them to Schedule\("),
         (bare_ring(0), {"pdl_level": PDLLevel.ON}, ValueError, "pass a Schedule"),
         (bare_ring(0), {"depth": 0}, ValueError, "depth must be from 1"),
+        ("rng", {}, ValueError, "unknown schedule 'rng': use one of direct"),
+        ([OpDesc(0, latency=5), OpDesc(1, latency=5)], {}, ValueError, "none of the 2 ops has a role"),
         ([], {}, ValueError, "no op to run"),
         (PipelineBody(), {}, TypeError, r"PipelineBody.done\(\)"),
     ],

@@ -54,6 +54,11 @@ def test_the_report_has_every_view():
     assert all(view in text for view in [*views, *result.chain, "uncalibrated", "steady state, for each step"])
 
 
+def test_a_bare_bodys_timeline_says_if_the_machine_is_uncalibrated():
+    assert simulate(BARE, machine="mi355x").timeline.metadata["label"] == "simulated on mi355x (uncalibrated)"
+    assert simulate(BARE).timeline.metadata["label"] == "simulated on h100"
+
+
 def test_a_race_is_flagged():
     assert "has a race" in run("simulate", EXAMPLES / "racy_ring.py", "--shape", SHAPE).stdout
     assert "wait(7)" in simulate(EXAMPLES / "racy_ring.py", SHAPE).race

@@ -1,4 +1,4 @@
-"""Seeded GEMV schedules that are valid, varied, and small enough to run on a GPU."""
+"""Seeded GEMV schedules that are valid, varied, and mostly small enough to run on a GPU."""
 
 import math
 import random
@@ -23,7 +23,10 @@ MAX_TILE_K, MAX_LDS_BYTES, MAX_REGISTERS = 768, 100_000, 100
 
 
 def random_schedule(seed):
-    """A valid schedule whose buffers fit a block in bf16. The same seed gives the same schedule."""
+    """A valid schedule. The same seed gives the same one.
+
+    Its tiling is drawn by a rough count of LDS and registers in bf16, so planning refuses some seeds as too large.
+    """
     rng = random.Random(seed)
     compute = GemvOp.MMA if rng.random() < 0.2 else GemvOp.FMA
     ops = _body(rng, compute)

@@ -12,7 +12,7 @@ import numpy as np
 
 from pipelens.sim.pipeline.buffers import Route
 from pipelens.sim.pipeline.ops import MAX_USER_TAG, OpRole
-from pipelens.sim.pipeline.program import GridWait, Program, Reduce, Run
+from pipelens.sim.pipeline.program import GridWait, Prefetch, Program, Reduce, Run
 from pipelens.sim.pipeline.verifier import findings as say
 from pipelens.sim.pipeline.verifier.findings import Conflict, Finding, FindingKind
 from pipelens.sim.pipeline.verifier.slack import slack
@@ -24,7 +24,7 @@ def verify(program: Program) -> list[Finding]:
     tables = Tables(program)
     longest = longest_distinct_loop(program)
     seen: set[tuple[object, ...]] = set()
-    faults: list[Finding] = []
+    faults = _wrong_prefetches(tables)
     # Longest first, so that a fault is blamed on a short loop only if it needs one.
     for tiles in range(longest, -1, -1):
         faults += _Checker(Trace(tables, tiles), seen).faults()
@@ -43,6 +43,18 @@ def longest_distinct_loop(program: Program) -> int:
     """
     steady_steps = max(program.copies.values(), default=1) + 2
     return max(program.reach, 0) + steady_steps * program.flow.tiles_per_iteration
+
+
+def _wrong_prefetches(tables: Tables) -> list[Finding]:
+    prefetched = {item.channel for item in tables.instructions if isinstance(item, Prefetch)}
+    return [
+        Finding(
+            FindingKind.WRONG_PREFETCH,
+            f"channel {channel} is prefetched, but it is not constant, so the previous kernel may still be writing it",
+            "remove the prefetch, or promise that the channel is constant",
+        )
+        for channel in sorted(prefetched - tables.program.constant_channels)
+    ]
 
 
 class _Checker:

@@ -24,6 +24,7 @@ class FindingKind(StrEnum):
     MISSING_OP = "missing-op"
     REPEATED_OP = "repeated-op"
     BEFORE_GRID_WAIT = "before-grid-wait"
+    WRONG_PREFETCH = "wrong-prefetch"
     WRONG_RESULT = "wrong-result"
     """Found by the interpreter."""
     STRONG_WAIT = "strong-wait"

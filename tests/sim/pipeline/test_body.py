@@ -1,3 +1,5 @@
+from itertools import repeat
+
 import pytest
 
 from pipelens.sim.pipeline.body import PipelineBody
@@ -103,7 +105,14 @@ def test_bytes_come_from_the_cost_and_survive_a_cost_without_them():
         (lambda b: b.fan(2.0, 0), TypeError, "not 2.0"),
         (lambda b: b.grid(-2, -3, 0), ValueError, "rows must be at least 0, not -2"),
         (lambda b: b.frag(3, sub=-1), ValueError, "subtile of tag 3 must be at least 0, not -1"),
-        (lambda b: b.load(0, k=7), ValueError, "7 is not a valid KOffsetKind"),
+        (lambda b: b.load(0, k=7), ValueError, "k_offset of tag 0 must be one of KOffsetKind.K0, K1, .* not 7"),
+        (lambda b: b.load(0, k=True), TypeError, "KOffsetKind.* not True"),
+        (lambda b: b.wait(10**30), ValueError, "wait_value of WAIT must be from 0 to 1000000"),
+        (lambda b: OpCost(OpRole.COMPUTE, 1, ResourceKind.VALU), TypeError, "resource must be .* not <OpRole.COMPUTE"),
+        (lambda b: DepEdge(0, 1, 7), ValueError, "kind must be one of DepKind.FLOW, ANTI, OUTPUT, not 7"),
+        (lambda b: LoopGraph([OpDesc(131)], []), ValueError, "op 0 has tag 131, which is reserved"),
+        (lambda b: LoopGraph(repeat(OpDesc(0))), ValueError, f"may hold {MAX_OPS} ops"),
+        (lambda b: LoopGraph([OpDesc(0, latency=1)] * 2), ValueError, "none of the 2 ops has a role"),
         (lambda b: b.fan(10**9, 0), ValueError, f"may hold {MAX_OPS} ops.* 1000000000"),
         (lambda b: b.grid(10**5, 10**5, 0), ValueError, "10000000000"),
         (lambda b: b.extend([]), TypeError, "not list"),

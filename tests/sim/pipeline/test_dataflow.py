@@ -130,7 +130,7 @@ def test_loads_run_as_far_ahead_as_their_copies_allow():
         (lambda flow: copies_for(flow, 0), "depth must be from 1 to 64, not 0"),
         (lambda flow: copies_for(flow, {0: 65}), "not 65"),
         (lambda flow: copies_for(flow, {1: 2}), r"channel 1, but the body's channels are \[0\]"),
-        (lambda flow: arrange(flow, 1, [0, 0]), r"from 0 to 1 once, not \[0, 0\]"),
+        (lambda flow: arrange(flow, 1, [0, 0]), r"from 0 to 1 once, but this one names op 0 twice"),
     ],
 )
 def test_bad_bodies_depths_and_orders_are_named(misuse, message):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from fractions import Fraction
 
 import pytest
 
@@ -9,7 +10,7 @@ from pipelens.sim.pipeline.body import PipelineBody
 from pipelens.sim.pipeline.buffers import Buffer, Space
 from pipelens.sim.pipeline.lowering import lower_body
 from pipelens.sim.pipeline.ops import OpDesc, OpRole, ResourceKind, Route
-from pipelens.sim.pipeline.program import Await, Barrier, Commit, GridWait, Phase, Run, Wait
+from pipelens.sim.pipeline.program import Await, Barrier, Commit, GridWait, Phase, Prefetch, Run, Wait
 from pipelens.sim.pipeline.verifier import verify
 from support.mutants import MUTATIONS, breaks, mutant
 
@@ -174,6 +175,15 @@ def test_only_constant_channels_load_before_the_grid_wait():
     plain = direct().program()
     late = replace(plain, closing=(*plain.closing, GridWait()), constant_channels=frozenset({A, B}))
     assert [finding.problem[:20] for finding in verify(late)] == ["the result is stored"]
+
+
+def test_only_a_constant_channel_is_prefetched():
+    program = ring(replace(TILING, prefetch_k=256), 2).program(PDLLevel.ON, constant_weights=True)
+    assert any(isinstance(item, Prefetch) for step in program.prologue for item in step)
+    assert (verify(program), breaks(program)) == ([], False)
+    wrong = replace(program, opening=(Prefetch(A, Fraction(0)),))
+    assert [(finding.kind, finding.problem[:9]) for finding in verify(wrong)] == [("wrong-prefetch", "channel 0")]
+    assert breaks(wrong)
 
 
 @pytest.mark.parametrize("seed", range(3 * len(MUTATIONS)))
