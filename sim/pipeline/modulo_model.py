@@ -1,4 +1,4 @@
-"""CP-SAT models that ask whether a loop can run at one given II."""
+"""CP-SAT models of a loop: one that asks whether it can run at a given II, and an easier one that lowers the II."""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -14,8 +14,31 @@ if TYPE_CHECKING:
     from ortools.sat.python.cp_model import IntVar, LinearExpr
 
 
+class ShrinkingModel:
+    """Minimises the II, with only the ops of one iteration kept apart. That is too lax, so it gives a bound."""
+
+    def __init__(self, graph: LoopGraph, arcs: Iterable[Arc], floor: int) -> None:
+        self.graph, self.model, self.horizon = graph, new_model(), max(floor, sum(graph.latencies))
+        self.ii = self.model.new_int_var(floor, self.horizon, "")
+        self.starts = [self.model.new_int_var(0, self.horizon, "") for _ in graph.ops]
+        latencies, interval = graph.latencies, self.model.new_fixed_size_interval_var
+        for producer, consumer, distance in arcs:
+            self.model.add(self.starts[consumer] + self.ii * distance >= self.starts[producer] + latencies[producer])
+        for ops in graph.units.values():
+            self.model.add_no_overlap([interval(self.starts[op], latencies[op], "") for op in ops])
+        self.model.minimize(self.ii)
+
+    def share_by_whole_iterations(self) -> None:
+        """Have each unit finish one iteration before it starts the next. That is too strict, so it gives a schedule."""
+        for ops in self.graph.units.values():
+            opening = self.model.new_int_var(0, self.horizon, "")
+            for op in ops:
+                self.model.add(opening <= self.starts[op])
+                self.model.add(self.starts[op] + self.graph.latencies[op] <= opening + self.ii)
+
+
 class LoopModel:
-    """A start for each op. Its methods add the dependencies, and one of three ways to share the serial units."""
+    """A start for each op. Its methods add the dependencies, the buffers and the sharing of the serial units."""
 
     def __init__(self, graph: LoopGraph, ii: int) -> None:
         self.graph, self.ii, self.model = graph, ii, new_model()
@@ -43,28 +66,14 @@ class LoopModel:
             reused_at = self.starts[use.writer] + self.ii * (self.copies[use.buffer] - use.age)
             self.model.add(reused_at >= self._end(use.earlier))
 
-    def share_within_iteration(self) -> None:
-        """Keep only the ops of one iteration apart. This is too lax: only a refusal means anything."""
-        for ops in self.graph.units.values():
-            self._keep_apart((op, self.starts[op], 0) for op in ops)
-
-    def share_by_whole_iterations(self) -> None:
-        """Have each unit finish one iteration before it starts the next. This is too strict, but easier to solve."""
-        self.share_within_iteration()
-        for ops in self.graph.units.values():
-            opening = self._time()
-            for op in ops:
-                self.model.add(opening <= self.starts[op])
-                self.model.add(self._end(op) <= opening + self.ii)
-
     def share_exactly(self) -> None:
         """Keep each unit's ops apart, modulo the II.
 
         The pinned op opens the step, so none of its unit's ops spans two steps. Another unit's may, so they are laid
         out over two.
         """
-        self.share_within_iteration()
         for number, ops in enumerate(self.graph.units.values()):
+            self._keep_apart((op, self.starts[op], 0) for op in ops)
             offsets = {}
             for op in ops:
                 offsets[op] = self.model.new_int_var(0, self.ii - (1 if number else self.graph.latencies[op]), "")

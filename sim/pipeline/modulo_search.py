@@ -5,14 +5,15 @@ those fixed, the least II and the starts follow from longest paths. A loop that 
 one (put an idle cycle into every step), so the II can be bisected. Two easier problems narrow the range first.
 """
 
+import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pipelens.sim.pipeline.buffers import Buffer
 from pipelens.sim.pipeline.dependencies import copies_for, derive_edges
 from pipelens.sim.pipeline.graph import LoopGraph
-from pipelens.sim.pipeline.modulo_model import LoopModel
+from pipelens.sim.pipeline.modulo_model import LoopModel, ShrinkingModel
 from pipelens.sim.pipeline.ordering import list_schedule
 from pipelens.sim.pipeline.recurrence import Arc, arcs_of, least_ii, settle
 from pipelens.sim.pipeline.solver import Budget
@@ -55,10 +56,10 @@ class Search:
     def run(self, budget: Budget) -> Choice:
         """The best choice that the budget finds."""
         best = self._first_choice()
-        best = self._bisect(best, LoopModel.share_within_iteration, budget, 1 / 16)
-        best = self._bisect(best, LoopModel.share_by_whole_iterations, budget, 1 / 16)
+        best = self._shrink(best, budget, 1 / 8, strict=False)
+        best = self._shrink(best, budget, 2 / 3, strict=True)
         for share in (1 / 8, 1 / 2, 1):
-            best = self._bisect(best, LoopModel.share_exactly, budget, share)
+            best = self._bisect(best, budget, share)
         return best
 
     def fewest_copies(self, choice: Choice) -> Copies:
@@ -112,24 +113,40 @@ class Search:
         ii = least_ii(self.graph.latencies, self.arcs(copies) + turns, self.bound)
         return Choice(ii, turns, copies) if ii else None
 
-    def _bisect(self, best: Choice, sharing: Callable[[LoopModel], None], budget: Budget, share: float) -> Choice:
+    def _shrink(self, best: Choice, budget: Budget, share: float, *, strict: bool) -> Choice:
+        """Solve an easier problem with fixed copies: a lax one to raise the bound, or a strict one to lower the II."""
+        if best.ii == self.bound or budget.spent:
+            return best
+        loop = ShrinkingModel(self.graph, self.arcs(best.copies if strict else self.most), self.bound)
+        if strict:
+            loop.share_by_whole_iterations()
+        solver, found, _ = budget.solve(loop.model, share)
+        if not found:
+            return best
+        if not strict:
+            self.bound = max(self.bound, math.ceil(solver.best_objective_bound))
+        # A lax model's turns may still be good ones, at a greater II.
+        turns = self._turns([solver.value(start) for start in loop.starts], solver.value(loop.ii))
+        choice = self._choice(turns, best.copies)
+        return choice if choice and choice.ii < best.ii else best
+
+    def _bisect(self, best: Choice, budget: Budget, share: float) -> Choice:
         """Probe the IIs between the bound and the best, each with a share of the budget. The bound goes first."""
         floor, ceiling, ii = self.bound, best.ii, self.bound
         while floor < ceiling and not budget.spent:
             loop = LoopModel(self.graph, ii)
             loop.add_arcs(self.fixed)
             loop.add_buffers(self.reuses, self.most, self.limits)
-            sharing(loop)
+            loop.share_exactly()
             solver, found, finished = budget.solve(loop.model, share)
             if found:
-                # A lax model's turns may still be good ones, at a greater II.
                 turns = self._turns([solver.value(start) for start in loop.starts], ii)
                 choice = self._choice(turns, {buffer: solver.value(count) for buffer, count in loop.copies.items()})
                 best = choice if choice and choice.ii < best.ii else best
                 ceiling = min(ii, best.ii)
             else:
                 floor = ii + 1
-                if finished and sharing is not LoopModel.share_by_whole_iterations:
+                if finished:
                     self.bound = floor
             ii = (floor + ceiling - 1) // 2
         return best
