@@ -49,9 +49,9 @@ def report(title, ours, theirs, target):
     times = [(nanoseconds(*ours), nanoseconds(*theirs)) for _ in range(ROUNDS)]
     ratio = statistics.median(a / b for a, b in times)
     a, b = map(statistics.median, zip(*times, strict=True))
-    verdict = "no target" if target is None else f"target {target}x: {'met' if ratio <= target else 'MISSED'}"
+    verdict = f"target {target}x: {'met' if ratio <= target else 'MISSED'}"
     print(f"{title:44} {a:6.0f} ns, {theirs[0]:24} {b:6.0f} ns, {ratio:.2f}x ({verdict})")
-    return target is None or ratio <= target
+    return ratio <= target
 
 
 def disabled(note):
@@ -59,7 +59,7 @@ def disabled(note):
     return [
         report(f"off, made each time{note}", (made, count), ("EmptyWithName('step')", count), OFF_TARGET),
         report(f"off, reused{note}", ("marker", count), ("empty", count), OFF_TARGET),
-        report(f"off, made each time{note}", (made, count), ("Empty()", count), None),
+        report(f"off, made each time{note}", (made, count), ("Empty()", count), OFF_TARGET),
     ]
 
 

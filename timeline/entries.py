@@ -13,8 +13,6 @@ from time import perf_counter_ns
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from pipelens.timeline.bridges import (
     ALWAYS_ON,
     NVTX,
@@ -34,14 +32,12 @@ if TYPE_CHECKING:
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class _Entry(msgspec.Struct, gc=False):
-    """What one entry opened, which may be nothing."""
+class _Entry(HostSpan):
+    """What one entry opened, which may be nothing. Profiles keep it as their span, so closing frees its handles."""
 
-    thread: threading.Thread
-    outer: "_Entry | None"  # an earlier entry into the same Range in the same frame
+    outer: "_Entry | None" = None  # an earlier entry into the same Range in the same frame
     annotation: object = None
     close_nvtx: Close | None = None
-    host: HostSpan | None = None
     close_stream: Close | None = None
 
 
@@ -59,14 +55,16 @@ bridge_state: Any = None if NVTX is None else ALWAYS_ON
 
 def open_entry(marker: "Range", frame: FrameType) -> None:
     """Open the Range in every profiler that is on."""
-    if _torch is None and TORCH_PROFILER_MODULE in sys.modules:
-        _connect_torch()
-    torch = _torch if _torch is not None and _torch.state._is_profiler_enabled else None
+    torch = _torch or (_connect_torch() if TORCH_PROFILER_MODULE in sys.modules else None)
+    if torch is not None and not torch.state._is_profiler_enabled:
+        torch = None
     # With all of them off, an empty entry is still needed if its exit could be taken for that of an open one.
     if not active and torch is None and NVTX is None and all(key[0] is not marker for key in open_entries.copy()):
         return
-    key = (marker, frame)
-    entry = open_entries[key] = _Entry(_local.thread, open_entries.get(key))
+    entry = _Entry(marker.name, marker.category, marker.color, _local.thread, 0)
+    if open_entries:
+        entry.outer = open_entries.get((marker, frame))
+    open_entries[marker, frame] = entry
     try:
         if torch is not None:
             entry.annotation = torch.open(kineto_name(marker.name))
@@ -74,11 +72,11 @@ def open_entry(marker: "Range", frame: FrameType) -> None:
             nested = not frame.f_code.co_flags & _SUSPENDABLE
             entry.close_nvtx = open_in_nvtx(marker.name, marker.color, marker.category, nested=nested)
         if active:
-            host = entry.host = HostSpan(marker.name, marker.category, marker.color, entry.thread, perf_counter_ns())
+            entry.start_ns = perf_counter_ns()
             for profile in active.copy():
-                profile.records.append(host)
+                profile.records.append(entry)
             if marker.stream is not None:
-                entry.close_stream = _open_on_stream(host, marker.stream)
+                entry.close_stream = _open_on_stream(entry, marker.stream)
     except BaseException:
         close_entry(marker, frame)
         raise
@@ -86,24 +84,24 @@ def open_entry(marker: "Range", frame: FrameType) -> None:
 
 def close_entry(marker: "Range", frame: FrameType) -> None:
     """Close what the matching entry opened, whatever is on now."""
-    key = (marker, frame)
-    entry = open_entries.pop(key, None)
+    entry = open_entries.pop((marker, frame), None)
     if entry is None:
         if (entered_in := _entered_elsewhere(marker, frame)) is not None:
             close_entry(marker, entered_in)
         return
     if entry.outer is not None:
-        open_entries[key] = entry.outer
+        open_entries[marker, frame] = entry.outer
     try:
         if entry.close_stream is not None:
-            entry.close_stream()
+            close, entry.close_stream = entry.close_stream, None
+            close()
     finally:
-        if entry.host is not None:
-            entry.host.end_ns = perf_counter_ns()
+        entry.end_ns = perf_counter_ns()
         if entry.close_nvtx is not None:
             entry.close_nvtx()
         if entry.annotation is not None and _torch is not None:
             _torch.close(entry.annotation)
+            entry.annotation = None
 
 
 def _entered_elsewhere(marker: "Range", frame: FrameType) -> FrameType | None:
@@ -139,11 +137,12 @@ def _stream_span(host: HostSpan, track: str, start: Callable[[], int], end: Call
     return Span(host.name, host.category, track, start_ns, max(end() - start_ns, 0), int(host.color))
 
 
-def _connect_torch() -> None:
+def _connect_torch() -> TorchBridge | None:
     global _torch, bridge_state
     if bridge := connect_torch(on_stop=_close_annotations):
         _torch = bridge
         bridge_state = bridge_state or bridge.state
+    return bridge
 
 
 def _close_annotations() -> None:

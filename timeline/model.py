@@ -127,7 +127,7 @@ class Timeline:
         Times are on the timeline's own clock. A pattern matches the whole text, with `*` for any run of characters
         and `?` for one. Spans stay whole unless `clip` cuts them to the window. Counters are always cut to it.
         """
-        window = _Window(start_ns, end_ns)
+        window = _Window(*(None if time_ns is None else round(time_ns) for time_ns in (start_ns, end_ns)))
         spans: Sequence[Span] = self.spans
         events = self.extras.events
         if name is not None:

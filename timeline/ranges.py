@@ -14,13 +14,15 @@ from pipelens.timeline.entries import close_entry, open_entries, open_entry
 from pipelens.timeline.recording import StreamClock, active
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_NO_COLOR, _NO_CATEGORY = 0, ""  # the defaults, which an identity test lets skip their checks
 
 
-class _KeywordFields(msgspec.Struct, frozen=True, eq=False, kw_only=True):
+class _KeywordFields(msgspec.Struct, frozen=True, eq=False, gc=False, kw_only=True):
     stream: StreamClock | None = None
 
 
-# A Struct is built in C, which leaves a disabled Range time to check its arguments.
+# A Struct is built in C, which leaves a disabled Range time to check its arguments. The garbage collector skips it,
+# which is safe unless a stream refers back to the Range that times it.
 class Range(_KeywordFields, frozen=True, eq=False):
     """A named span around a `with` block, or around every call of a function that it decorates.
 
@@ -35,9 +37,8 @@ class Range(_KeywordFields, frozen=True, eq=False):
     def __post_init__(self) -> None:
         if (
             type(self.name) is not str
-            or type(self.color) is not int
-            or not 0 <= self.color <= 0xFFFFFF
-            or type(self.category) is not str
+            or (self.color is not _NO_COLOR and not (type(self.color) is int and 0 <= self.color <= 0xFFFFFF))
+            or (self.category is not _NO_CATEGORY and type(self.category) is not str)
             or self.stream is not None
         ):
             _check(self)

@@ -18,7 +18,8 @@ class TraceNames:
             if event.phase == "M" and isinstance(args := event.fields.get("args"), dict):
                 pid, tid = str(event.fields.get("pid", 0)), str(event.fields.get("tid", 0))
                 key = (event.name, pid, tid) if event.name == "thread_name" else (event.name, pid)
-                self._names[key] = str(args.get("name", args.get("labels", ""))).strip()
+                name = args.get("name", args.get("labels"))
+                self._names[key] = "" if name is None else str(name).strip()
 
     def process(self, pid: int | str) -> str:
         # Kineto names every process "python", and tells "CPU" from "GPU 0" by label.

@@ -35,13 +35,16 @@ _Event = dict[str, Any]
 def write_trace(timeline: Timeline, path: str | os.PathLike[str]) -> None:
     """Save atomically, one event to a line, and compressed if the name ends in `.gz`."""
     _check(timeline)
-    with atomic_write(path) as temporary, temporary.open("wb") as file:
-        if os.fspath(path).lower().endswith(".gz"):
-            # With no name and no date inside, equal timelines give equal files.
-            with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as packed:
-                packed.writelines(_Writer(timeline).chunks())
-        else:
-            file.writelines(_Writer(timeline).chunks())
+    try:
+        with atomic_write(path) as temporary, temporary.open("wb") as file:
+            if os.fspath(path).lower().endswith(".gz"):
+                # With no name and no date inside, equal timelines give equal files.
+                with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as packed:
+                    packed.writelines(_Writer(timeline).chunks())
+            else:
+                file.writelines(_Writer(timeline).chunks())
+    except UnicodeEncodeError as error:
+        raise ValueError(f"cannot save {error.object!r}, which is not valid Unicode; replace its surrogates") from None
 
 
 def _check(timeline: Timeline) -> None:
@@ -159,7 +162,10 @@ class _Writer:
             yield {key: value for key, value in known.items() if value is not None} | dict(event.fields)
 
     def _stamp(self, time_ns: int) -> msgspec.Raw:
-        return _microseconds(int(time_ns) - self._base_ns)
+        since_base_ns = int(time_ns) - self._base_ns
+        if since_base_ns > MAX_TIME_NS:
+            raise ValueError(f"cannot save the time {time_ns} ns, over 2**63 ns after the first; select a window")
+        return _microseconds(since_base_ns)
 
 
 def _base_time(timeline: Timeline) -> int:

@@ -69,3 +69,8 @@ def test_the_notebook_table_is_escaped_and_short():
     assert "<td>&lt;b&gt;99</td><td>&lt;i&gt;</td><td>1</td><td>148.5 µs</td>" in html
     assert "and 80 more" in html
     assert "<script>" not in html
+
+
+def test_a_window_in_floats_leaves_whole_nanoseconds():
+    (span,) = Timeline([Span("a", "", "t", 0, 5000)]).select(1.2e3, 3000.4, clip=True).spans
+    assert repr((span.start_ns, span.duration_ns)) == "(1200, 1800)"

@@ -181,3 +181,8 @@ def test_the_size_limit_counts_unpacked_bytes(load, monkeypatch, pack):
     assert len(load(pack(f"[{EVENT}]".encode().ljust(10_000))).spans) == 1
     with pytest.raises(ValueError, match="limit of 10,000 bytes"):
         load(pack(f"[{EVENT}]".encode().ljust(10_001)))
+
+
+def test_a_thread_whose_name_is_null_goes_by_its_id(load):
+    naming = {"ph": "M", "name": "thread_name", "pid": 1, "tid": 1, "args": {"name": None}}
+    assert load([naming, json.loads(EVENT)]).tracks == ("process 1 / thread 1",)

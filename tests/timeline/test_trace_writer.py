@@ -104,3 +104,16 @@ def test_holistic_trace_analysis_reads_our_export(test_data, tmp_path):
     table = events.get_trace(0)
     kernels = table[table["cat"] == events.symbol_table.get_sym_id_map()["kernel"]]
     assert (len(kernels), kernels["dur"].sum()) == (79, 10692)
+
+
+@pytest.mark.parametrize(
+    ("spans", "message"),
+    [
+        ([Span("file\udcff", "", "t", 0, 1)], "'file.udcff', which is not valid Unicode"),
+        ([Span("a", "", "t", -9 * 10**18, 1), Span("b", "", "t", 9 * 10**18, 1)], "after the first"),
+    ],
+)
+def test_what_would_not_load_back_leaves_no_file(tmp_path, spans, message):
+    with pytest.raises(ValueError, match=message):
+        Timeline(spans).save(tmp_path / "trace.json")
+    assert not list(tmp_path.iterdir())
