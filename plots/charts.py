@@ -1,10 +1,12 @@
 """Charts of results: time against depth, the roofline, prediction errors and speed-ups."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import cycle
 from numbers import Real
 from statistics import fmean, geometric_mean
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -16,23 +18,33 @@ from pipelens.plots.colors import GRID, INK, MEASURED, MUTED, SERIES, SIMULATED
 from pipelens.plots.figures import prepare_axes
 from pipelens.plots.legends import ROW_IN, Entry, legend_beside
 from pipelens.plots.text import FONT_PT, LITERAL, fit
+from pipelens.sim.gemv.problem import as_shape
+from pipelens.sim.machine import Machine, load_machine
+from pipelens.sim.result import Simulation
 
 _MARKERS = "osD^vPX"  # Seven markers and eight colours give 56 distinct pairs.
 _MOST_MARKED = 56
 _MOST_SHAPES = 200
 _NAME_PT = 190
 _LARGEST_ERROR_PERCENT = 40
+_FLOP_PER_MMA = 2 * 16 * 8 * 16
 
 
 def plot_depth(
-    simulated_us: Mapping[int, float],
+    simulated: Mapping[int, Simulation | float],
     measured_us: Mapping[int, float] | None = None,
     *,
     bound_us: float | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw time against pipeline depth, with the bandwidth bound that no depth can beat."""
-    _check_count("simulated_us", simulated_us)
+    """Draw time against pipeline depth, with the bandwidth bound that no depth can beat.
+
+    `simulated` holds a Simulation for each depth, which also gives the bound, or else a time in microseconds.
+    """
+    _check_mapping("simulated", simulated, "{depth: simulation}")
+    simulated_us = {depth: run.time_us if isinstance(run, Simulation) else run for depth, run in simulated.items()}
+    if bound_us is None:
+        bound_us = min((run.bound_us for run in simulated.values() if isinstance(run, Simulation)), default=0) or None
     curves = [("simulated", simulated_us, SIMULATED, "o"), ("measured", measured_us or {}, MEASURED, "s")]
     for name, times, _, _ in curves:
         _check_positive(f"the depths of {name}_us", times)
@@ -53,14 +65,27 @@ def plot_depth(
 
 
 def plot_roofline(
-    points: Mapping[str, tuple[float, float]], *, bandwidth_gb_s: float, peak_tflop_s: float, ax: Axes | None = None
+    runs: Mapping[str, tuple[Simulation, Sequence[int]] | tuple[float, float]],
+    *,
+    machine: Machine | str | os.PathLike[str] | None = None,
+    bandwidth_gb_s: float | None = None,
+    peak_tflop_s: float | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """Draw named (FLOP per byte, TFLOP/s) points under the machine's bandwidth and compute roofs."""
-    _check_count("points", points, _MOST_MARKED)
+    """Draw named runs, each a (Simulation, shape) or a (FLOP per byte, TFLOP/s), under a machine's roofs.
+
+    The roofs are the DRAM bandwidth and tensor-core rate of `machine`, by default the one that was simulated.
+    """
+    _check_mapping("runs", runs, "{name: (simulation, shape)}", _MOST_MARKED)
+    points = {name: _roofline_point(name, run) for name, run in runs.items()}
+    if bandwidth_gb_s is None or peak_tflop_s is None:
+        card = load_machine(machine or _simulated_machine(runs.values()))
+        if bandwidth_gb_s is None:
+            bandwidth_gb_s = card.dram.bandwidth_gb_s
+        if peak_tflop_s is None:
+            peak_tflop_s = round(card.sm.count * card.sm.clock_ghz * card.sm.mma_per_cycle * _FLOP_PER_MMA / 1e3, 1)
     _check_positive("bandwidth_gb_s", [bandwidth_gb_s])
     _check_positive("peak_tflop_s", [peak_tflop_s])
-    for name, point in points.items():
-        _check_pairs(f"point {name!r}", [point], "(FLOP per byte, TFLOP/s)")
     ax = _chart(ax, "arithmetic intensity (FLOP/B)", "throughput (TFLOP/s)", height_in=_legend_height_in(points))
     slope = bandwidth_gb_s / 1e3
     ridge = peak_tflop_s / slope
@@ -76,6 +101,25 @@ def plot_roofline(
     _plain_log_ticks(ax.yaxis)
     legend_beside(ax, entries)
     return ax
+
+
+def _roofline_point(name: str, run: Any) -> tuple[float, float]:
+    match run:
+        case (Simulation() as simulation, shape):
+            flop = 2 * math.prod(as_shape(shape))
+            moved = simulation.traffic.dram_read_bytes + simulation.traffic.dram_write_bytes
+            if not moved:
+                raise ValueError(f"run {name!r} moves no bytes to or from DRAM, so it has no place here; leave it out")
+            return flop / moved, flop / simulation.time_us / 1e6
+    _check_pairs(f"run {name!r}", [run], "(Simulation, shape) or (FLOP per byte, TFLOP/s)")
+    return run[0], run[1]
+
+
+def _simulated_machine(runs: Iterable[tuple[object, object]]) -> str:
+    names = sorted({run.machine for run, _ in runs if isinstance(run, Simulation)})
+    if len(names) != 1:
+        raise ValueError(f"the runs name the machines {names}, and a roof needs just one; give it as machine=")
+    return names[0]
 
 
 def plot_accuracy(cases: Mapping[str, Sequence[tuple[float, float]]], *, ax: Axes | None = None) -> Axes:
@@ -178,6 +222,12 @@ def _plain_log_ticks(axis: Axis) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
+def _check_mapping(called: str, items: object, form: str, most: float = math.inf) -> None:
+    if not isinstance(items, Mapping):
+        raise TypeError(f"{called} is a {type(items).__name__}; give a dict {form}")
+    _check_count(called, items, most)
+
+
 def _check_count(called: str, items: Sized, most: float = math.inf) -> None:
     if not len(items):
         raise ValueError(f"{called} is empty, so there is nothing to draw; give at least one")
@@ -188,13 +238,13 @@ def _check_count(called: str, items: Sized, most: float = math.inf) -> None:
 def _check_pairs(called: str, pairs: Iterable[tuple[float, float]], form: str) -> None:
     for pair in pairs:
         if np.shape(pair) != (2,):
-            raise ValueError(f"{called} holds {pair!r}; give a pair {form}")
+            raise ValueError(f"{called} holds {pair!r:.60}; give a pair {form}")
         _check_positive(called, pair)
 
 
 def _check_positive(called: str, values: Iterable[float]) -> None:
     for value in values:
         if not isinstance(value, Real):
-            raise TypeError(f"found {value!r} in {called}; give a number")
+            raise TypeError(f"found {value!r:.60} in {called}; give a number")
         if not 0 < value < math.inf:
             raise ValueError(f"found {value} in {called}; give a finite number above zero")

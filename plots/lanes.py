@@ -115,7 +115,15 @@ def make_lanes(spans: Iterable[Span], clock: Clock, *, fold: bool = True) -> lis
             lanes.append(Lane(label, [tracks[track] for _, track in family], clock))
         else:
             lanes += [Lane(track, (tracks[track],), clock) for _, track in family]
-    return sorted(lanes, key=_rank)
+    return sorted(_by_process(lanes), key=_rank)
+
+
+def _by_process(lanes: list[Lane]) -> list[Lane]:
+    """Bring together the tracks of one process, such as "GPU 0 / stream 7" and "GPU 0 / stream 40"."""
+    processes = defaultdict(list)
+    for lane in lanes:
+        processes[lane.label.partition(" / ")[0]].append(lane)
+    return [lane for process in processes.values() for lane in process]
 
 
 def _rank(lane: Lane) -> int:

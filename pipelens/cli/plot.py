@@ -13,9 +13,10 @@ from pipelens.sim.report import Part, Table, as_text
 from pipelens.timeline import Timeline, TimelineDiff, compare_timelines
 from pipelens.timeline.display import format_duration
 
-_UNITS_NS = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9}
+_UNITS_NS = {"ns": 1, "us": 10**3, "\u00b5s": 10**3, "\u03bcs": 10**3, "ms": 10**6, "s": 10**9}
 _TIME = re.compile(rf"(\d{{1,20}}\.?\d*|\.\d+) *({'|'.join(_UNITS_NS)})?")
 _ROWS_SHOWN = 20
+_NAMES_SUGGESTED = 8
 _NAME_CHARACTERS = 60
 
 
@@ -49,7 +50,7 @@ def command(
     if json:
         common.print_json({"out": str(out), "timelines": summaries} | (_diff_fields(diff) if diff else {}))
         return
-    rows = [(s["label"], format_duration(s["duration_ns"]), s["spans"], s["tracks"]) for s in summaries]
+    rows = [(_printable(s["label"]), format_duration(s["duration_ns"]), s["spans"], s["tracks"]) for s in summaries]
     lettered = [(letter, *row) for letter, row in zip("ab", rows, strict=False)]
     heading = Table("", ("", "timeline", "length", "spans", "tracks"), lettered)
     print(as_text([heading, *(_diff_parts(diff) if diff else []), f"Wrote {out}"]))
@@ -67,14 +68,23 @@ def _selected(path: Path, window: tuple[int | None, int | None], name: str | Non
     whole = Timeline.load(path)
     start_ns, end_ns = (None if offset is None else whole.start_ns + offset for offset in window)
     part = whole.select(start_ns, end_ns, name, track, clip=True)
-    if whole.spans and not part.spans:
-        tracks = ", ".join(map(repr, whole.tracks[:_ROWS_SHOWN]))
-        raise ValueError(
-            f"the selection holds no span of {path}, which lasts {format_duration(whole.end_ns - whole.start_ns)} and "
-            f"has the tracks {tracks}: widen it, remembering that a pattern matches a whole name, as 'load*' does"
-        )
+    if not part.spans:
+        raise ValueError(_nothing_selected(path, whole, by_name=name is not None))
     part.metadata["label"] = str(part.metadata.get("label") or path.name)
     return part
+
+
+def _nothing_selected(path: Path, whole: Timeline, *, by_name: bool) -> str:
+    if not whole.spans:
+        return f"{path} holds no span: give a trace with complete (X) or begin and end (B, E) events"
+    holds = f"the tracks {', '.join(map(repr, whole.tracks[:_ROWS_SHOWN]))}"
+    if by_name:
+        names = Counter(span.name for span in whole.spans).most_common(_NAMES_SUGGESTED)
+        holds += f", and names such as {', '.join(repr(_shortened(name)) for name, _ in names)}"
+    return (
+        f"the selection holds no span of {path}, which lasts {format_duration(whole.end_ns - whole.start_ns)} and "
+        f"has {holds}: widen it, remembering that a pattern matches a whole name, as 'load*' does"
+    )
 
 
 def _tell_apart(timelines: list[Timeline], paths: list[Path]) -> None:
@@ -131,9 +141,14 @@ def _diff_parts(diff: TimelineDiff) -> list[Part]:
 def _first_rows(title: str, headings: tuple[str, ...], rows: list[Any]) -> list[Part]:
     if len(rows) > _ROWS_SHOWN:
         title += f" ({_ROWS_SHOWN} of {len(rows)}; --json has all)"
-    shown = [(_shortened(name), *rest) for name, *rest in rows[:_ROWS_SHOWN]]
+    shown = [(_shortened(_printable(name)), *rest) for name, *rest in rows[:_ROWS_SHOWN]]
     return [Table(title, headings, shown)] if rows else []
 
 
 def _shortened(name: str) -> str:
     return name if len(name) <= _NAME_CHARACTERS else name[: _NAME_CHARACTERS - 3] + "..."
+
+
+def _printable(text: str) -> str:
+    """A line break or an escape code in a name must not act on the terminal."""
+    return text if text.isprintable() else repr(text)[1:-1]

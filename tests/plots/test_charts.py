@@ -3,6 +3,7 @@ import math
 import pytest
 from matplotlib.figure import Figure
 
+from pipelens import simulate
 from pipelens.plots import plot_accuracy, plot_depth, plot_roofline, plot_speedups
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -24,6 +25,28 @@ def test_roofline_bends_at_the_ridge_and_rates_each_point(render):
     picture = render(ax)
     picture.assert_legible()
     assert {"_$a$: 50% of roof", "dense: 25% of roof"} <= set(picture.words)
+
+
+def test_depth_takes_simulations_and_their_bound():
+    runs = {depth: simulate("ring", (1, 256, 1024), depth=depth) for depth in (1, 4)}
+    simulated, bound = plot_depth(runs).lines
+    assert simulated.get_xydata().tolist() == [[1, runs[1].time_us], [4, runs[4].time_us]]
+    assert bound.get_ydata()[0] == runs[1].bound_us
+    with pytest.raises(TypeError, match="is a list; give a dict"):
+        plot_depth(list(runs.values()))
+
+
+def test_roofline_takes_simulations_and_their_machine():
+    shape = (1, 4096, 4096)
+    run = simulate("direct", shape, "a100")
+    roof, point = plot_roofline({"direct": (run, shape)}).lines
+    # A bf16 weight is two bytes and two FLOP, and NVIDIA gives the A100 312 TFLOP/s.
+    assert point.get_xydata()[0] == pytest.approx([1, 2 * 4096**2 / run.time_us / 1e6], rel=0.01)
+    assert roof.get_ydata()[-1] == pytest.approx(312, rel=0.02)
+    with pytest.raises(ValueError, match=r"\['a100', 'h100'\].*machine="):
+        plot_roofline({"a": (run, shape), "h": (simulate("direct", shape), shape)})
+    with pytest.raises(ValueError, match=r"give a pair \(Simulation, shape\)"):
+        plot_roofline({"a": run})
 
 
 def test_accuracy_tells_5_from_15_percent_and_owns_up_to_outliers(render):
@@ -55,7 +78,7 @@ def test_speedups_grow_from_the_baseline_with_geometric_means(render):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: plot_depth({}), "simulated_us is empty"),
+        (lambda: plot_depth({}), "simulated is empty"),
         (lambda: plot_depth({1: 2}, {1: math.nan}), "nan in measured_us"),
         (lambda: plot_depth({0: 2}), "0 in the depths"),
         (lambda: plot_roofline({"a": (1, 1)}, bandwidth_gb_s=0, peak_tflop_s=1), "0 in bandwidth_gb_s"),

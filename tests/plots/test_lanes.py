@@ -34,3 +34,9 @@ def test_deep_lanes_are_flattened_before_any_is_left_out():
     spans = [Span("call", "cpu_op", "deep", level, 100 - 2 * level) for level in range(20)]
     layout = fit_lanes(make_lanes([*spans, Span("k", "kernel", "flat", 0, 1)], Clock(0, 100)), 8)
     assert (layout.heights, layout.hidden) == ([7, 1], 0)
+
+
+def test_the_tracks_of_a_process_stand_together():
+    tracks = ["CPU / b", "GPU 0 / 7", "CPU / a", "GPU 0 / 40"]
+    lanes = make_lanes([Span("k", "", track, 0, 1) for track in tracks], Clock(0, 1))
+    assert [lane.label for lane in lanes] == ["CPU / b", "CPU / a", "GPU 0 / 7", "GPU 0 / 40"]
