@@ -92,8 +92,7 @@ def cases() -> Iterator[Case]:
     yield Case("2 x 11 matmul, two stages", matmul(2, 11, 2), exact, 10, 0.05)
     for seed in range(3):
         yield Case(f"random graph {seed}", random_graph(96, seed), exact, 10, 0.05)
-    yield Case("tangled graph", tangled_graph(96, 1), (optimal_order,), 10, 0.05)
-    yield Case("tangled graph", tangled_graph(96, 1), (modulo_schedule,), 10, None)
+    yield Case("tangled graph", tangled_graph(96, 1), exact, 10, 0.05)
     yield Case("30 x 30 matmul", matmul(30, 30), (list_schedule,), 1, None)
     yield Case("random graph", random_graph(1000, 0), (list_schedule,), 1, None)
 

@@ -3,7 +3,9 @@
 import statistics
 from collections.abc import Callable, Sequence
 from datetime import date
+from functools import partial
 from math import log2
+from typing import TypeVar
 
 import numpy as np
 from msgspec import structs
@@ -23,6 +25,8 @@ _VECTOR = 16
 _LOOP_ROUNDS = 4096
 _SPIN_CYCLES = 3000
 
+_Section = TypeVar("_Section", Sm, Lds, L2, Dram, Launch)
+
 
 def calibrate(
     ctx: DeviceContext, name: str | None = None, progress: Callable[[int, int], None] | None = None
@@ -34,19 +38,20 @@ def calibrate(
     report(1, 5)
     lds = lab.lds(nearest.lds)
     report(2, 5)
-    l2 = lab.l2(sm)
+    loop_ns = lab.loop_ns(sm, lds)
+    l2 = lab.l2(loop_ns)
     report(3, 5)
-    dram = lab.dram(l2)
+    dram = lab.dram(l2, loop_ns)
     report(4, 5)
     launch = lab.launch(sm)
     report(5, 5)
     source = f"pipelens calibrate, {date.today()}, CUDA driver {device.driver_version}"
     name = name or (nearest.name if nearest.name in device.name.lower() else device.name)
-    sections = [_rounded(section) for section in (sm, lds, l2, dram, launch)]
-    return Machine(FORMAT_VERSION, name, device.name, device.capability, True, source, *sections)  # type: ignore[arg-type]
+    sections = _rounded(sm), _rounded(lds), _rounded(l2), _rounded(dram), _rounded(launch)
+    return Machine(FORMAT_VERSION, name, device.name, device.capability, True, source, *sections)
 
 
-def _rounded(section: Sm | Lds | L2 | Dram | Launch) -> Sm | Lds | L2 | Dram | Launch:
+def _rounded(section: _Section) -> _Section:
     """Four digits, and no delay below zero, where noise can put one that is tiny."""
     measured = {name: value for name, value in structs.asdict(section).items() if isinstance(value, float)}
     return structs.replace(section, **{name: float(f"{max(value, 0):.4g}") for name, value in measured.items()})
@@ -74,27 +79,25 @@ class _Lab:
         cycles, nanoseconds = self.ctx.to_host(self._out)[:2].tolist()
         return cycles / _LOOP_ROUNDS, cycles / nanoseconds
 
-    def round_ns(self, entry: str, blocks: int, warps: int, segment: int, *, size: int, cold: bool) -> float:
+    def round_ns(
+        self,
+        entry: str,
+        blocks: int,
+        warps: int,
+        segment: int,
+        size: int,
+        *,
+        cold: bool = False,
+        mode: Mode = Mode.NOTHING,
+    ) -> float:
         """How long a block waits for a batch: the slope between reading `size` bytes and half that."""
         batch = blocks * 32 * warps * _VECTOR * (int(entry[-1]) if entry[-1].isdigit() else 1)
         counts, times = [max(2, size // batch // 2), max(4, size // batch)], []
         for rounds in counts:
             length = rounds * batch
             places = range(0, min(_POOL_BYTES - length + 1, max(_COLD_BYTES, 4 * length)), length) if cold else [0] * 16
-            launches = [
-                probe(
-                    self.ctx,
-                    entry,
-                    blocks,
-                    32 * warps,
-                    out=self.out,
-                    data=self.data + place,
-                    rounds=rounds,
-                    segment=segment,
-                )
-                for place in places
-            ]
-            times.append(self.time_ns(launches))
+            launch = partial(probe, self.ctx, entry, blocks, 32 * warps, out=self.out, rounds=rounds, segment=segment)
+            times.append(self.time_ns([launch(data=self.data + place, mode=mode) for place in places]))
         return _slope(counts, times)
 
     def sm(self) -> Sm:
@@ -129,37 +132,50 @@ class _Lab:
             latency_cycles=self.loop("lds_reads", 1)[0],
         )
 
-    def l2(self, sm: Sm) -> L2:
-        size, few = self.device.attribute("L2_CACHE_SIZE"), self.sms // 8
-        latency = self.round_ns("kept_rounds_1", few, 1, 32, size=size // 32, cold=False)
-        batch = 8 * 32 * 4 * _VECTOR
-        chip = self.round_ns("kept_rounds_4", 4 * self.sms, 8, 256, size=2 * size // 3, cold=False)
-        alone = [self.round_ns("kept_rounds_4", few, warps, 256, size=size // 3, cold=False) for warps in (8, 32)]
-        bulk = [0.0, 0.0]
+    def loop_ns(self, sm: Sm, lds: Lds) -> float:
+        """What a round costs beyond its load, found where that hits L1. The simulator counts instructions itself."""
+        return self.round_ns("kept_rounds_1", 1, 1, 32, 2**17, mode=Mode.REPEAT) - lds.latency_cycles / sm.clock_ghz
+
+    def l2(self, loop_ns: float) -> L2:
+        size, few, batch = self.device.attribute("L2_CACHE_SIZE"), self.sms // 8, 8 * 32 * 4 * _VECTOR
+        one_load = self.round_ns("kept_rounds_1", few, 1, 32, size // 32)
+        chip = {part: self.round_ns("kept_rounds_4", 4 * self.sms, 8, part, 2 * size // 3) for part in (256, 2)}
+        alone = [self.round_ns("kept_rounds_4", few, warps, 256, size // 3) for warps in (8, 32)]
+        bulk = dict.fromkeys([(1, 1), (1, 16), (8, 16), (8, 32)], one_load)
         if self.device.capability >= HOPPER:
-            bulk = [self.round_ns("bulk_rounds", few, 1, lines, size=size // 32, cold=False) for lines in (1, 16)]
+            bulk = {
+                (warps, lines): self.round_ns("bulk_rounds", few, warps, lines, warps * size // 32)
+                for warps, lines in bulk
+            }
         return L2(
             bytes=size,
-            latency_ns=latency,
-            bandwidth_gb_s=4 * self.sms * batch / chip,
+            latency_ns=one_load - loop_ns,
+            bandwidth_gb_s=4 * self.sms * batch / chip[256],
+            request_bytes=2 * _VECTOR * chip[2] / chip[256],
             sm_bandwidth_gb_s=1 / _slope([batch, 4 * batch], alone),
             sm_in_flight_bytes=self.in_flight_bytes(),
-            bulk_ns=bulk[0] - latency,
-            bulk_line_ns=_slope([1, 16], bulk),
+            bulk_ns=bulk[1, 1] - one_load,
+            bulk_line_ns=_slope([1, 16], [bulk[1, 1], bulk[1, 16]]),
+            bulk_engine_ns=_slope([8 * 16, 8 * 32], [bulk[8, 16], bulk[8, 32]]),
         )
 
     def in_flight_bytes(self) -> int:
         """With every SM flooding DRAM, the bytes that are still outstanding when an SM has issued its last copy."""
-        rounds = 256
-        probe(self.ctx, "flood", self.sms, 256, out=self.out, data=self.data, rounds=rounds)(self.ctx.stream)
-        issued, landed = self.ctx.to_host(self._out)[: 2 * self.sms].reshape(-1, 2).T.astype(np.float64)
-        return max(1, round(float(np.median(1 - issued / landed)) * rounds * 256 * _VECTOR / 1024)) * 1024
+        size = self.device.lds_per_block // 4096 * 4096
+        shares = []
+        for place in range(self.data + _COLD_BYTES, self.data + _POOL_BYTES, _COLD_BYTES // 2):
+            flood = probe(
+                self.ctx, "flood", self.sms, 256, out=self.out, data=place, rounds=size // 4096, lds_bytes=size
+            )
+            flood(self.ctx.stream)
+            issued, landed = self.ctx.to_host(self._out)[: 2 * self.sms].reshape(-1, 2).T
+            shares.append(np.median(1 - issued / landed))
+        return max(1, round(float(np.median(shares)) * size / 1024)) * 1024
 
-    def dram(self, l2: L2) -> Dram:
+    def dram(self, l2: L2, loop_ns: float) -> Dram:
         def cold(loads: int, blocks: int, warps: int, segment: int) -> float:
-            batch = blocks * warps * 32 * loads * _VECTOR
-            size = min(_POOL_BYTES // 2, 128 * batch)
-            return self.round_ns(f"rounds_{loads}", blocks, warps, segment, size=size, cold=True)
+            size = min(_POOL_BYTES // 2, 128 * blocks * warps * 32 * loads * _VECTOR)
+            return self.round_ns(f"rounds_{loads}", blocks, warps, segment, size, cold=True)
 
         sizes = [_POOL_BYTES // 8, _POOL_BYTES // 2]
         bandwidth = 1 / _slope(sizes, [self.bare_read_ns(size) for size in sizes])
@@ -167,10 +183,10 @@ class _Lab:
         few = self.sms // 4
         lone = {loads: cold(loads, few, 1, 32) for loads in (1, 2, 4, 8)}
         later = [
-            cold(loads, few, 8, 32) - self.round_ns(f"kept_rounds_{loads}", few, 8, 32, size=l2.bytes // 4, cold=False)
+            cold(loads, few, 8, 32) - self.round_ns(f"kept_rounds_{loads}", few, 8, 32, l2.bytes // 4)
             for loads in (1, 4)
         ]
-        spread = _slope([log2(1), log2(8), log2(32)], [lone[1] - l2.latency_ns, *later])
+        spread = _slope([log2(1), log2(8), log2(32)], [lone[1] - loop_ns - l2.latency_ns, *later])
         queues = []
         for loads, per_sm in ((2, 8), (4, 4), (4, 8), (8, 4)):
             loaded, service = cold(loads, per_sm * self.sms, 1, 32), self.sms * per_sm * loads * 512 / bandwidth
@@ -178,7 +194,7 @@ class _Lab:
         stretches = [128, 256, 512, 4096]
         full = [cold(4, 4 * self.sms, 8, stretch // _VECTOR) for stretch in stretches]
         overhead = _slope([1 / stretch for stretch in stretches], [time / full[-1] for time in full])
-        return Dram(bandwidth, overhead, lone[1], spread, statistics.median(queues))
+        return Dram(bandwidth, overhead, lone[1] - loop_ns, spread, statistics.median(queues))
 
     def bare_read_ns(self, size: int) -> float:
         places = range(self.data, self.data + _POOL_BYTES, size)

@@ -239,6 +239,8 @@ class _Writer:
             for ref in run.reads
             for cell in self.plan.cells_of(ref.access)
         }
+        if any(self.program.flow.effects[source.producer].route for source in self.program.flow.sources[run.op]):
+            yield "__syncwarp();  // keeps the compiler from delaying loads until some of this is done"
         for cell in sorted({cell for cell, _ in places}):
             yield f"block.multiply<{cell}>({places[cell, A]}, {places[cell, B]});"
 

@@ -12,7 +12,7 @@ _PROBE = struct.Struct("3Q4I")
 
 
 class Mode(IntFlag):
-    """What the `launch` kernels do."""
+    """What a microbenchmark does."""
 
     NOTHING = 0
     WAIT = 1
@@ -20,6 +20,7 @@ class Mode(IntFlag):
     RELEASE_LAST = 4
     SPIN = 8
     SPIN_FIRST = 16
+    REPEAT = 32
 
 
 def _source(entry: str) -> KernelSource:
@@ -51,8 +52,9 @@ def probe(
     rounds: int = 0,
     segment: int = 1,
     mode: Mode = Mode.NOTHING,
+    lds_bytes: int = 0,
 ) -> Callable[[int], None]:
     """A launch of one microbenchmark; the keywords are the fields of `Probe`."""
-    kernel = load_kernel(ctx, _source(entry))
+    kernel = load_kernel(ctx, _source(entry), lds_bytes)
     pdl = bool(mode & (Mode.WAIT | Mode.RELEASE_FIRST | Mode.RELEASE_LAST))
     return kernel.bind(blocks, threads, [_PROBE.pack(data, out, vectors, rounds, segment, 0, mode)], pdl=pdl)

@@ -1,5 +1,8 @@
 """Schedule, check, simulate and run a GPU kernel's main loop from one description."""
 
+import importlib
+from types import ModuleType
+
 from pipelens import reference
 from pipelens.checking import check
 from pipelens.comparison import compare
@@ -60,3 +63,10 @@ __all__ = [
     "tune",
     "validate",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`pipelens.plots` loads matplotlib, so it is imported when first used."""
+    if name != "plots":
+        raise AttributeError(f"module 'pipelens' has no attribute {name!r}")
+    return importlib.import_module("pipelens.plots")

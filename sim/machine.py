@@ -66,10 +66,12 @@ class L2(_Section, frozen=True):
     bytes: Annotated[int, _count("its size")]
     latency_ns: Annotated[float, _rate("a load that hits")]
     bandwidth_gb_s: Annotated[float, _rate("all SMs reading hits")]
+    request_bytes: Annotated[float, _delay("what a request for less than this costs all the same")]
     sm_bandwidth_gb_s: Annotated[float, _rate("what one SM can receive")]
     sm_in_flight_bytes: Annotated[int, _count("the loads that one SM can have outstanding")]
     bulk_ns: Annotated[float, _delay("how much longer a bulk copy takes than a load")]
-    bulk_line_ns: Annotated[float, _delay("issuing each line of a bulk copy")]
+    bulk_line_ns: Annotated[float, _delay("a warp's time to issue each line of a bulk copy")]
+    bulk_engine_ns: Annotated[float, _delay("the time of an SM's copy engine for each line")]
 
 
 class Dram(_Section, frozen=True):

@@ -26,7 +26,7 @@ class Table:
         from rich.text import Text
 
         table = rich.table.Table(box=None, show_header=bool(self.headings), padding=(0, 0, 0, 2))
-        cells = [list(map(str, row)) for row in self.rows]
+        cells = [[printable(str(cell)) for cell in row] for row in self.rows]
         for place, heading in enumerate(self.headings or [""] * max(map(len, cells), default=0)):
             numeric = all(_NUMBER.fullmatch(row[place]) for row in cells if place < len(row))
             table.add_column(Text(heading), justify="right" if numeric else "left", overflow="fold")
@@ -40,9 +40,14 @@ class Table:
 Part = Table | str
 
 
+def printable(text: str) -> str:
+    """A line break or an escape code in a name must not act on the terminal."""
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
 def as_text(parts: Iterable[Part]) -> str:
     """The parts, with an empty line between them."""
-    return "\n\n".join(map(str, parts))
+    return "\n\n".join("\n".join(map(printable, str(part).split("\n"))) for part in parts)
 
 
 def as_html(parts: Iterable[Part]) -> str:

@@ -7,9 +7,12 @@ from pipelens.sim.gemv.schedule import Schedule
 from pipelens.sim.machine import Machine
 from pipelens.sim.simulator import predict_us
 
+_TIE = 0.01
+"""Kernels that keep DRAM busy differ by less than the simulator can tell, so the order of the candidates decides."""
+
 
 def choose(candidates: Iterable[Schedule], problem: Problem, machine: Machine) -> Schedule:
-    """The first of the fastest candidates that fit. If none does, raise the last one's reason."""
+    """The first candidate that is about as fast as any. If none fits, raise the last one's reason."""
     timed, refusal = [], ValueError(f"there is no schedule to choose from for {problem}")
     for schedule in candidates:
         try:
@@ -18,4 +21,5 @@ def choose(candidates: Iterable[Schedule], problem: Problem, machine: Machine) -
             refusal = error
     if not timed:
         raise refusal
-    return min(timed, key=lambda entry: entry[0])[1]
+    fastest = min(time for time, _ in timed)
+    return next(schedule for time, schedule in timed if time <= fastest * (1 + _TIE))

@@ -10,7 +10,7 @@ struct Probe {
   u32 mode;
 };
 
-enum Mode { WAIT = 1, RELEASE_FIRST = 2, RELEASE_LAST = 4, SPIN = 8, SPIN_FIRST = 16 };
+enum Mode { WAIT = 1, RELEASE_FIRST = 2, RELEASE_LAST = 4, SPIN = 8, SPIN_FIRST = 16, REPEAT = 32 };
 
 INLINE u32 fold(const u32* words) { return words[0] ^ words[1] ^ words[2] ^ words[3]; }
 
@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(256, 4) bare_read(const Probe p) {
 }
 
 // A block asks for LOADS vectors a thread, waits for them all, and asks again. Each batch is made of segments, one from
-// each of several lines, and the next batch continues those lines.
+// each of several lines, and the next batch continues those lines, or with REPEAT is the same.
 template <int LOADS, bool STREAM> INLINE void read_in_rounds(const Probe& p) {
   const uint4* from[LOADS];
 #pragma unroll
@@ -46,7 +46,7 @@ template <int LOADS, bool STREAM> INLINE void read_in_rounds(const Probe& p) {
     for (int i = 0; i < LOADS; i++) load_global<16, STREAM, false>(vectors[i], reinterpret_cast<const char*>(from[i] + offset), true);
 #pragma unroll
     for (int i = 0; i < LOADS; i++) folded ^= fold(vectors[i]);
-    offset += p.segment + (folded & p.zero);
+    offset += (p.mode & REPEAT ? 0 : p.segment) + (folded & p.zero);
     if (blockDim.x > 32 && __syncthreads_or(folded & p.zero)) break;
   }
   if (offset & p.zero) *p.out = offset;
@@ -59,15 +59,13 @@ READ_IN_ROUNDS(1) READ_IN_ROUNDS(2) READ_IN_ROUNDS(4) READ_IN_ROUNDS(8)
 extern "C" __global__ void kept_rounds_1(const Probe p) { read_in_rounds<1, false>(p); }
 extern "C" __global__ void __launch_bounds__(1024, 1) kept_rounds_4(const Probe p) { read_in_rounds<4, false>(p); }
 
-// Copies without ever waiting, and writes the cycles until the last copy was issued and until it had landed.
-// All rounds land in the same place: outstanding copies hold lines of L1, and more LDS would leave fewer.
+// Fills the block's LDS with copies and never waits. Writes the cycles until the last was issued, and until it landed.
 extern "C" __global__ void __launch_bounds__(256) flood(const Probe p) {
-  __shared__ uint4 lds[256];
+  extern __shared__ uint4 lds[];
   long long start = clock64();
-#pragma unroll 1
   for (u32 round = 0; round < p.rounds; round++) {
     const uint4* from = p.data + (u64(round) * gridDim.x + blockIdx.x) * 256 + threadIdx.x;
-    copy_async<16>(reinterpret_cast<char*>(lds + threadIdx.x), reinterpret_cast<const char*>(from), true);
+    copy_async<16>(reinterpret_cast<char*>(lds + round * 256 + threadIdx.x), reinterpret_cast<const char*>(from), true);
   }
   __syncthreads();
   long long issued = clock64();
@@ -105,18 +103,18 @@ extern "C" __global__ void __cluster_dims__(4, 1, 1) launch_cluster(const Probe 
   launch_only(p);
 }
 
-// Like kept_rounds_1 with one warp, but its 512 bytes come by `segment` bulk copies.
+// Like kept_rounds_1, but each warp's 512 bytes come by `segment` bulk copies.
 extern "C" __global__ void bulk_rounds(const Probe p) {
-  __shared__ __align__(128) char lds[512];
-  __shared__ u64 token;
-  make_tokens(&token, 1);
-  const char* from = reinterpret_cast<const char*>(p.data + u64(blockIdx.x) * p.rounds * 32);
-  u32 bytes = 512 / p.segment;
+  __shared__ __align__(128) char lds[8][512];
+  __shared__ u64 tokens[8];
+  make_tokens(tokens, 8);
+  u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0), bytes = 512 / p.segment;
+  const char* from = reinterpret_cast<const char*>(p.data + u64(blockIdx.x * blockDim.x / 32 + warp) * p.rounds * 32);
   for (u32 round = 0; round < p.rounds; round++, from += 512) {
-    if (threadIdx.x == 0) expect_bytes(&token, 512);
+    if (is_elected()) expect_bytes(tokens + warp, 512);
     for (u32 line = 0; line < p.segment; line++)
-      if (is_elected()) copy_bulk(lds + line * bytes, from + line * bytes, bytes, &token);
-    wait_for_token(&token, round % 2);
+      if (is_elected()) copy_bulk(lds[warp] + line * bytes, from + line * bytes, bytes, tokens + warp);
+    wait_for_token(tokens + warp, round % 2);
   }
 }
 #endif

@@ -40,13 +40,16 @@ template <int MARKS> class Spans {
     if (!records()) return;
     unsigned before = cycles();
     store_.count = count_;  // stands in for a mark's store, so that the reader can subtract what marks cost
-    store_.mark_cycles = cycles() - before;
-    store_.last_ns = nanoseconds();
-    store_.last_cycle = clock64();
-    store_.capacity = MARKS;
-    asm volatile("mov.u32 %0, %%smid;" : "=r"(store_.sm));
+    unsigned mark_cycles = cycles() - before;
     size_t block = (size_t(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-    reinterpret_cast<SpanStore<MARKS>*>(buffer)[block] = store_;
+    SpanStore<MARKS>& record = reinterpret_cast<SpanStore<MARKS>*>(buffer)[block];
+    unsigned sm;
+    asm("mov.u32 %0, %%smid;" : "=r"(sm));
+    *reinterpret_cast<ulonglong2*>(&record.first_ns) = make_ulonglong2(store_.first_ns, nanoseconds());
+    *reinterpret_cast<ulonglong2*>(&record.first_cycle) = make_ulonglong2(store_.first_cycle, clock64());
+    *reinterpret_cast<uint4*>(&record.sm) = make_uint4(sm, count_, mark_cycles, MARKS);
+    for (unsigned i = 0; i < MARKS / 2 && 2 * i < count_; i++)
+      reinterpret_cast<uint4*>(record.marks)[i] = reinterpret_cast<const uint4*>(store_.marks)[i];
   }
 
  private:

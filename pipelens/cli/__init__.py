@@ -1,5 +1,7 @@
 """The command line: it parses and prints, and leaves the work to the functions of `pipelens`."""
 
+import io
+import sys
 from importlib.metadata import version
 from typing import Annotated
 
@@ -30,4 +32,6 @@ def _options(
 
 def main() -> None:
     """Run the command line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="pipelens")

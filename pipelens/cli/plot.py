@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from pipelens.cli import common
-from pipelens.sim.report import Part, Table, as_text
+from pipelens.sim.report import Part, Table, as_text, printable
 from pipelens.timeline import Timeline, TimelineDiff, compare_timelines
 from pipelens.timeline.display import format_duration
 
@@ -50,7 +50,7 @@ def command(
     if json:
         common.print_json({"out": str(out), "timelines": summaries} | (_diff_fields(diff) if diff else {}))
         return
-    rows = [(_printable(s["label"]), format_duration(s["duration_ns"]), s["spans"], s["tracks"]) for s in summaries]
+    rows = [(printable(s["label"]), format_duration(s["duration_ns"]), s["spans"], s["tracks"]) for s in summaries]
     lettered = [(letter, *row) for letter, row in zip("ab", rows, strict=False)]
     heading = Table("", ("", "timeline", "length", "spans", "tracks"), lettered)
     print(as_text([heading, *(_diff_parts(diff) if diff else []), f"Wrote {out}"]))
@@ -141,14 +141,9 @@ def _diff_parts(diff: TimelineDiff) -> list[Part]:
 def _first_rows(title: str, headings: tuple[str, ...], rows: list[Any]) -> list[Part]:
     if len(rows) > _ROWS_SHOWN:
         title += f" ({_ROWS_SHOWN} of {len(rows)}; --json has all)"
-    shown = [(_shortened(_printable(name)), *rest) for name, *rest in rows[:_ROWS_SHOWN]]
+    shown = [(_shortened(printable(name)), *rest) for name, *rest in rows[:_ROWS_SHOWN]]
     return [Table(title, headings, shown)] if rows else []
 
 
 def _shortened(name: str) -> str:
     return name if len(name) <= _NAME_CHARACTERS else name[: _NAME_CHARACTERS - 3] + "..."
-
-
-def _printable(text: str) -> str:
-    """A line break or an escape code in a name must not act on the terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]

@@ -1,4 +1,4 @@
-"""Families of schedules, sized to a problem. The simulator picks among them; nothing here knows any one shape."""
+"""Families of schedules, sized to a problem. The simulator picks among them, and near-ties go to the earlier."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -54,9 +54,12 @@ def along_k(problem: Problem, machine: Machine, tile_m: int) -> list[Schedule]:
     if problem.constant_weights and problem.pdl_level is PDLLevel.OVERLAP_AT_BEGINNING:
         return _loading_early(problem, machine, tile_m)
     least = _BLOCK_BYTES * (2 if problem.pdl_level else 1)  # PDL dispatches blocks at half the rate.
+    tilings = _row_tilings(problem, machine, tile_m, most_loads=8).items()
+    # Few tiles and few rows come first: they read DRAM most nearly in the order of its addresses.
+    ranked = sorted(tilings, key=lambda item: (ceil_div(problem.k, item[0].tile_k), max(2, item[1].own_rows)))
     return [
         direct(tiling, slices=cut.slices)
-        for tiling, cut in _row_tilings(problem, machine, tile_m, most_loads=8).items()
+        for tiling, cut in ranked
         if cut.own_rows == _MAX_OWN_ROWS
         or problem.b_bytes * tiling.rows >= least * problem.n
         or problem.n <= 4 * machine.sm.count * tiling.rows
@@ -91,7 +94,7 @@ class _Cut(NamedTuple):
 
 def _row_tilings(problem: Problem, machine: Machine, tile_m: int, most_loads: int) -> dict[Tiling, _Cut]:
     vector, tilings = _vector(problem), dict[Tiling, _Cut]()
-    for own_rows, loads, most in product((_MAX_OWN_ROWS, 4, 2, 1), (2, 4, 1), (256, 512, 128)):
+    for own_rows, loads, most in product((_MAX_OWN_ROWS, 4, 2, 1), (1, 2, 4), (256, 512, 128)):
         if not (1 if tile_m > _MAX_FMA_M else 2) <= own_rows * loads <= most_loads:
             continue
         for split in _splits(problem, machine, 4 * ceil_div(problem.n, own_rows), 4 * most * vector):

@@ -13,37 +13,38 @@ _SCHEDULERS = 4
 _GRANULE = 8
 _MAX_WARPS, _MAX_BLOCKS = 64, 32
 
-_HOUSEKEEPING = 7
+_HOUSEKEEPING = 10
 """Indices, and operands that are being widened."""
-_LOOP, _GUARDS, _FRAGMENTS = 6, 7, 4
+_LOOP, _SECOND_STAGE, _RUNNING_AHEAD, _FRAGMENTS = 7, 7, 2, 2
 _MOST_ADDRESSES = 8
-_FRAG_WINDOW = 32
+_FRAG_WINDOW = 24
 """Frags are multiplied as they arrive, so only so many of an operand's registers are live at once."""
-_SLACK = 12
-"""How far above the estimate the launch bounds let the compiler go, so that it need not spill."""
+_PASSING = 0.8
+"""The share of staged and frag registers that count, since each kind is dead for part of a step."""
+_SLACK = 10
+"""The launch bounds allow this many more than the estimate, so that the compiler seldom has to spill."""
 
 
 def registers_per_thread(plan: Plan) -> int:
     """What the program's buffers, sums and addresses take."""
-    layout, looped = plan.layout, plan.tiles > 1
-    routes = {effect.write.buffer: effect.route for effect in plan.program.flow.effects if effect.write}
-    total = _HOUSEKEEPING + layout.accumulators + looped * (_LOOP + _GUARDS * plan.ragged_k)
-    if layout.arrangement is Arrangement.TENSOR_CORES:
-        total += _FRAGMENTS * (1 + looped * layout.own_m)
-    for buffer, copies in plan.program.copies.items():
+    layout, program, looped = plan.layout, plan.program, plan.tiles > 1
+    routes = {effect.write.buffer: effect.route for effect in program.flow.effects if effect.write}
+    total: float = _HOUSEKEEPING + layout.accumulators + _LOOP * looped + _RUNNING_AHEAD * min(4, len(program.prologue))
+    total += _FRAGMENTS * (layout.arrangement is Arrangement.TENSOR_CORES)
+    total += _SECOND_STAGE * any(buffer.stage for buffer in routes)
+    for buffer, copies in program.copies.items():
         operand, multiplied = plan.operands[buffer.channel], buffer.space is Space.REGISTERS
         vectors = layout.cells * (operand.vectors if multiplied else operand.copy_rounds)
         words = vectors * ceil_div((operand.vector if multiplied else operand.copy_vector) * operand.element_bytes, 4)
         if routes[buffer] is Route.REGISTERS:
-            total += copies * words
+            total += (min(copies, plan.tiles) - (0 if multiplied else 1 - _PASSING)) * words
         elif multiplied and buffer.stage == 0:
-            total += min(words, _FRAG_WINDOW)
-        if routes[buffer] in (Route.REGISTERS, Route.COPY) and buffer.stage == 0:
-            # Each line that a thread reads has an address, which a loop has to keep. Those of A share a base.
+            total += _PASSING * min(words, _FRAG_WINDOW)
+        if looped and routes[buffer] in (Route.REGISTERS, Route.COPY) and buffer.stage == 0:
+            # A loop keeps an address for each line that a thread reads. Those of A share a base.
             rows = layout.own_rows if operand.k_contiguous else ceil_div(operand.vectors, 2)
-            lines = rows * (buffer.channel == B) if multiplied else operand.copy_rounds + 1
-            total += (3 if looped else 1) * min(lines, _MOST_ADDRESSES)
-    return total
+            total += 2 * min(rows * (buffer.channel == B) if multiplied else operand.copy_rounds, _MOST_ADDRESSES)
+    return round(total)
 
 
 def register_limit(threads: int) -> int:

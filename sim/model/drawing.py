@@ -64,7 +64,7 @@ class _Drawing:
 
     def stalls(self, log: Sequence[Happening]) -> Iterator[Span]:
         for stall in log:
-            if stall.cause and stall.end > stall.start and not isinstance(stall.action, Phase):
+            if stall.cause and stall.end - stall.start >= 1 and not isinstance(stall.action, Phase):
                 name = f"waiting for {stall.cause}"
                 yield self.span(name, "stall", "stalls", stall.start, stall.end, cause=stall.cause)
 

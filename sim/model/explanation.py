@@ -15,6 +15,7 @@ from pipelens.timeline.model import Timeline
 
 _SATURATED = 0.75
 """A resource that is busy for more of the time than this is the bottleneck."""
+_NANOSECOND = 1e-3
 _NAMES = {"DRAM": "DRAM bandwidth", "L2": "L2 bandwidth", "LDS": "LDS bandwidth", "issue": "instruction issue"}
 
 
@@ -31,7 +32,8 @@ def explain(
     for shares in by_op.values():
         for resource, share in shares.items():
             pressure[resource] += share
-    stalls = {cause: time / per_block for cause, time in sorted(outcome.stalls.items(), key=lambda item: -item[1])}
+    longest_first = sorted(outcome.stalls.items(), key=lambda item: -item[1])
+    stalls = {cause: time / per_block for cause, time in longest_first if time / per_block >= _NANOSECOND}
     phases = {str(phase): outcome.phases[phase] / per_block for phase in Phase if phase in outcome.phases}
     facts = {
         "blocks": f"{plan.blocks} of {plan.tiling.threads} threads, {plan.tiles} tiles each",
@@ -63,7 +65,7 @@ def _demands(footprint: Footprint, costs: Costs) -> Iterator[tuple[str, dict[str
 
     def on_sm(times: float, *parts: Cost) -> dict[str, float]:
         scale = times * footprint.blocks_per_sm / machine.sm.clock_ghz
-        units = {"LDS": "lds", "issue": "issue", "tensor cores": "tensor"}
+        units = {"LDS": "lds", "issue": "issue", "tensor cores": "tensor", "the copy engine": "bulk"}
         return {name: scale * sum(getattr(part, unit) for part in parts) for name, unit in units.items()}
 
     for run in sorted((item for item in plan.program.steady if isinstance(item, Run)), key=lambda run: run.op):

@@ -60,7 +60,8 @@ class Sm:
         self.weight, self.blocks = weight, blocks
         self.slots = simpy.Store(env)
         self.slots.items = list(range(resident))
-        self.issue, self.lds, self.tensor, self.port, self.starter = Unit(), Unit(), Unit(), Unit(), Unit()
+        self.issue, self.lds, self.tensor, self.bulk = Unit(), Unit(), Unit(), Unit()
+        self.port, self.lines, self.starter = Unit(), Unit(), Unit()
         self.in_flight = InFlight()
 
 
@@ -74,39 +75,41 @@ class Memory:
     def __init__(self, machine: Machine, capacity: int) -> None:
         self.machine, self.capacity = machine, capacity
         self.dram, self.l2 = Unit(), Unit()
-        self.dram_bytes = self.l2_bytes = 0.0
+        self.dram_bytes = self.l2_bytes = self.last_miss = 0.0
         self._queue: deque[tuple[float, float]] = deque()
         self._backlog = self._mean_backlog = self._mean_at = 0.0
         # Bandwidth is measured with every SM at its limit, so some of the waiting in queues is already part of it.
         full = machine.sm.count * machine.l2.sm_in_flight_bytes / machine.dram.bandwidth_gb_s
         self._unqueued = max(0.0, 1 - machine.dram.queue_ns / full)
 
-    def fetch(self, load: Load, sm: Sm, first: float, last: float, since: float) -> Landing:
+    def fetch(self, load: Load, sm: Sm, first: float, last: float, since: float, drift: float) -> Landing:
         """Serve a load that a block's warps issue from `first` to `last`, for each SM that `sm` stands for.
 
         Those SMs are not in step, and `sm` is the last of them: the others may have asked earlier, by up to the time
-        that they take to be served, though not before `since`.
+        that they take to be served plus `drift`, though not before `since`.
         """
         dram, l2, weight = self.machine.dram, self.machine.l2, sm.weight
         self.dram_bytes += weight * load.dram_bytes
         self.l2_bytes += weight * load.l2_bytes
         latency = (dram.latency_ns if load.misses else l2.latency_ns) + load.extra_ns
+        soonest = latency - max(0, load.extra_ns)
+        spread = load.l2_bytes / l2.sm_bandwidth_gb_s
+        lands = sm.port.serve(first, spread) + soonest
+        if load.takes_l1:  # Each request holds its line for the whole round trip.
+            lands = max(lands, sm.lines.serve(first, soonest * load.l2_bytes / self.capacity))
         each = load.l2_cost_bytes / l2.bandwidth_gb_s
-        lands = self.l2.serve(max(since, first - (weight - 1) * each), weight * each) + l2.latency_ns
-        round_trip = (latency - load.extra_ns) * load.takes_l1
-        spread = load.l2_bytes * max(1 / l2.sm_bandwidth_gb_s, round_trip / self.capacity)
-        lands = max(lands, sm.port.serve(first, spread) + latency - load.extra_ns)
+        lands = max(lands, self.l2.serve(max(since, first - (weight - 1) * each), weight * each) + l2.latency_ns)
         if each := load.dram_cost_bytes / dram.bandwidth_gb_s:
-            served = self.dram.serve(max(since, first - (weight - 1) * each), weight * each) + dram.latency_ns
+            served = self.dram.serve(max(since, first - (weight - 1) * each - drift), weight * each) + dram.latency_ns
         if load.misses:
             latency = self._under_load(latency, last, weight * each)
             lands, spread = max(lands, served, last + latency), max(spread, weight * each)
             self._queue.append((lands, weight * each))
             self._backlog += weight * each
+            self.last_miss = max(self.last_miss, lands)
         lands = max(lands, last + latency)
-        return Landing(
-            lands, min(lands, max(first + latency, lands - max(spread, last - first))), "DRAM" if load.misses else "L2"
-        )
+        begins = max(first + latency, lands - max(spread, last - first))
+        return Landing(lands, min(lands, begins), "DRAM" if load.misses else "L2")
 
     def _under_load(self, latency: float, now: float, service: float) -> float:
         """The time R that a load takes when the loads in flight need S of DRAM's time.

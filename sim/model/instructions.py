@@ -12,14 +12,14 @@ from pipelens.sim.pipeline.buffers import Space
 from pipelens.sim.pipeline.program import Run
 
 _SCHEDULERS = 4
-_ADDRESS = 2
+_ADDRESS = 3
 """Instructions that form a 64-bit address."""
-_SET_UP, _LOOP, _STORE = 20, 6, 10
+_SET_UP, _LOOP, _STORE = 20, 6, 16
 """Instructions that find a block's operands, that close the loop, and that round and store an output."""
-_BULK = 30
-"""Instructions that arm a bulk load's token and elect the lanes that issue it."""
-_WIDEN = {"fp32": 0.0, "fp16": 1.0, "bf16": 1.0, "fp8": 1.75}
-"""Instructions that turn an element into fp32."""
+_BULK, _BULK_LINE = 30, 20
+"""Instructions that arm a bulk load's token, and that find each of its lines."""
+_WIDEN = {"fp32": 0.0, "fp16": 1.0, "bf16": 1.0, "fp8": 2.5}
+"""Issue slots that turn an element into fp32. The conversions of fp8 run at half rate."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Cost:
     issue: float = 0.0
     lds: float = 0.0
     tensor: float = 0.0
+    bulk: float = 0.0
 
 
 class Costs:
@@ -39,6 +40,7 @@ class Costs:
         self.plan, self.sm, self.lds = plan, machine.sm, machine.lds
         self.warps = plan.tiling.threads // WARP
         self.bulk_line_cycles = machine.l2.bulk_line_ns * machine.sm.clock_ghz
+        self.bulk_engine_cycles = machine.l2.bulk_engine_ns * machine.sm.clock_ghz
         self.cluster_cycles = machine.launch.cluster_ns * machine.sm.clock_ghz
         self.set_up, self.loop = self._code(_SET_UP, _SET_UP), self._code(_LOOP, _LOOP)
         self.barrier = Cost(self.sm.barrier_cycles + self.sm.barrier_cycles_per_warp * self.warps)
@@ -55,12 +57,12 @@ class Costs:
     ) -> Cost:
         """`count` instructions a warp, `chain` of which wait for each other.
 
-        A lone warp issues every other cycle, and has only its own scheduler's share of the data path.
+        A lone warp issues one a cycle, and has only its own scheduler's share of the data path.
         """
         moving = (lds_bytes if own_bytes is None else own_bytes) * _SCHEDULERS / self.lds.bytes_per_cycle
         multiplying = mmas * _SCHEDULERS / self.sm.mma_per_cycle
         return Cost(
-            max(2 * count, chain * self.sm.alu_latency_cycles, moving, multiplying) + delay,
+            max(count, chain * self.sm.alu_latency_cycles, moving, multiplying) + delay,
             count * self.warps / self.sm.instructions_per_cycle,
             lds_bytes * self.warps / self.lds.bytes_per_cycle,
             mmas * self.warps / self.sm.mma_per_cycle,
@@ -76,12 +78,15 @@ class Costs:
         size = operand.vector * operand.element_bytes
         if op.tag == GemvOp.FRAG:
             reads = cells * operand.vectors * ceil_div(size, VECTOR_BYTES)
-            lds_bytes = reads * max(LINE_BYTES, WARP * min(size, VECTOR_BYTES))
+            # The pieces of a vector wider than 16 bytes lie a vector apart, so lanes meet in the banks.
+            lds_bytes = reads * max(LINE_BYTES, WARP * size)
             return self._code(reads + 1, delay=self.lds.latency_cycles * (op.channel == B), lds_bytes=lds_bytes)
         if op.tag == GemvOp.LOAD_BULK:
             lines = operand.outer if operand.k_contiguous else self.plan.tiling.tile_k * cells // self.plan.layout.cells
-            issuing = self._code(_BULK, delay=ceil_div(lines, self.warps) * self.bulk_line_cycles)
-            return Cost(issuing.latency, issuing.issue, self._cell_bytes(operand) * cells / self.lds.bytes_per_cycle)
+            own = ceil_div(lines, self.warps)
+            issuing = self._code(_BULK + _BULK_LINE * own, delay=own * self.bulk_line_cycles)
+            lds = self._cell_bytes(operand) * cells / self.lds.bytes_per_cycle
+            return Cost(issuing.latency, issuing.issue, lds, bulk=lines * self.bulk_engine_cycles)
         if run.write.access.buffer.space is Space.REGISTERS:
             shared = op.channel == A and self.plan.layout.arrangement is not Arrangement.TENSOR_CORES
             runs = 1 if shared else WARP * size // operand.run_bytes
@@ -120,7 +125,7 @@ class Costs:
         widening = sum(8 * lines[channel] for channel in lines if self.plan.operands[channel].dtype == "fp8")
         count = chain * (layout.own_rows + 2 * layout.own_m + widening)
         latency = chain * self.sm.mma_latency_cycles
-        return self._code(count, delay=max(0, latency - 2 * count), mmas=chain * layout.own_rows)
+        return self._code(count, delay=max(0, latency - count), mmas=chain * layout.own_rows)
 
     def reduction(self) -> list[Cost]:
         """Adding up within each warp, then across the warps, then across the cluster, as far as each is needed."""
@@ -133,7 +138,7 @@ class Costs:
         steps = 0 if layout.arrangement is Arrangement.TENSOR_CORES else layout.lanes_in_warp.bit_length() - 1
         shuffles = steps * layout.accumulators
         count = 2 * shuffles + layout.accumulators + _STORE
-        return self._code(count, delay=steps * self.sm.shuffle_cycles, lds_bytes=shuffles * 2 * LINE_BYTES)
+        return self._code(count, delay=steps * self.sm.shuffle_cycles, lds_bytes=shuffles * LINE_BYTES)
 
     def _across_warps(self) -> Cost:
         """Only the warps that have an output take part."""

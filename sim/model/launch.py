@@ -40,7 +40,7 @@ class Outcome:
     end: float = 0.0
     dram_busy: float = 0.0
     tail: float = 0.0
-    """From DRAM's last work to the kernel's end."""
+    """From the last byte out of DRAM to the kernel's end."""
     log: list[Happening] = field(default_factory=list)
     dram_bytes: float = 0.0
     l2_bytes: float = 0.0
@@ -78,12 +78,13 @@ class _Stream:
         self.level = footprint.plan.problem.pdl_level
         self.gap = launch_gap(footprint)
         self.in_use = sum(weight for weight, _ in groups)
+        self.resident = footprint.resident
         self.warps = footprint.plan.tiling.threads // WARP
         self.capacity = footprint.in_flight_bytes
         launch = self.machine.launch
         self.refill = launch.cluster_refill_ns if footprint.plan.tiling.split_k > 1 else launch.refill_ns
         self.per_block = launch.block_ns if self.level is PDLLevel.OFF else launch.pdl_block_ns
-        self.chained = self.level is PDLLevel.OVERLAP_AT_BEGINNING and bool(footprint.plan.program.constant_channels)
+        self.chained = self.level is PDLLevel.OVERLAP_AT_BEGINNING
 
     def run(self) -> Outcome:
         kernels: list[_Kernel] = []
@@ -101,8 +102,10 @@ class _Stream:
             )
         else:
             outcome = kernels[0].outcome
+            if self.memory.dram.busy:  # No block waits for DRAM to bring A, since some other block has asked before it.
+                outcome.end = max(outcome.end, self.memory.dram.free_at + self.machine.dram.latency_ns)
             outcome.interval = outcome.end + self.gap
-            outcome.tail = outcome.end - self.memory.dram.free_at if self.memory.dram.busy else 0.0
+            outcome.tail = outcome.end - self.memory.last_miss if self.memory.last_miss else 0.0
         outcome.dram_bytes, outcome.l2_bytes = (
             self.memory.dram_bytes / len(kernels),
             self.memory.l2_bytes / len(kernels),
@@ -127,6 +130,10 @@ class _Stream:
         env, outcome = self.env, kernel.outcome if sm is self.sms[0] else Outcome()
         log = outcome.log if self.log and sm is self.sms[0] else None
         landings: dict[int, Landing] = {}
+        # After the first wave the SMs have drifted apart, and others keep DRAM busy while this one changes blocks.
+        later = number >= self.resident
+        drift = (self.refill + 2 * self.machine.dram.latency_ns) * (later and sm.weight > 1)
+        latest = Landing(0.0, 0.0, "")
         now = phase_start = start
         front = start - self.warps * self.machine.launch.warp_ns
         phase: Phase | None = None
@@ -143,7 +150,12 @@ class _Stream:
                     outcome.phases[phase] += now - phase_start
                 phase, phase_start = action, now
             elif type(action) is Load:
-                landing = landings[action.number] = self.fetch(kernel, sm, action, front, now, landings)
+                landing = self.fetch(kernel, sm, action, front, now, landings, drift)
+                if action.takes_l1 and (action.always_from_l2 or not later):
+                    landing = max(landing, latest)  # L1 returns a warp's misses in order.
+                landings[action.number] = landing
+                if action.l2_bytes:
+                    latest = max(latest, landing)
                 if log is not None:
                     log.append(Happening(number, slot, action, now, landing.last))
                 if action.takes_l1 and (room := sm.in_flight.admit(landing, action.l2_bytes, self.capacity)) > now:
@@ -173,11 +185,11 @@ class _Stream:
         yield from self.retire(kernel, sm, slot, now)
 
     def fetch(
-        self, kernel: _Kernel, sm: Sm, load: Load, first: float, last: float, landings: dict[int, Landing]
+        self, kernel: _Kernel, sm: Sm, load: Load, first: float, last: float, landings: dict[int, Landing], drift: float
     ) -> Landing:
         if kernel.first_load is None:
             kernel.first_load = first - self.per_block * (sm.weight - 1)
-        landing = self.memory.fetch(load, sm, first, last, kernel.first_load)
+        landing = self.memory.fetch(load, sm, first, last, kernel.first_load, drift)
         if load.after is not None and landings[load.after].last > landing.last:
             return Landing(landings[load.after].last, max(landing.first, landings[load.after].first), "DRAM")
         return landing
@@ -195,12 +207,15 @@ class _Stream:
 
 def _execute(work: Work, sm: Sm, front: float, now: float) -> tuple[float, float, float, str]:
     """When the first warp is done, when the last would be on an idle SM, when it is, and the unit that held it up."""
-    alone = end = now + work.latency
-    cause, start = "", front
+    alone = now + work.latency
+    # On a busy SM a warp also meets others at random, and waits its turn: by as much again at full utilisation.
+    end = alone + work.latency * min(1.0, max(sm.issue.busy, sm.lds.busy) / (now + 1))
+    cause, start = "issue" * (end > alone), front
     for unit, duration, name in (
         (sm.issue, work.issue, "issue"),
         (sm.lds, work.lds, "LDS"),
         (sm.tensor, work.tensor, "tensor cores"),
+        (sm.bulk, work.bulk, "the copy engine"),
     ):
         if duration:
             done = unit.serve(front, duration)

@@ -30,7 +30,6 @@ from pipelens.sim.pipeline.program import (
     Wait,
 )
 
-_L2_ACCESS_BYTES = 64
 _PAGE_BYTES = 4096
 """A contiguous stretch longer than this lies in several DRAM pages, which answer independently."""
 
@@ -43,6 +42,7 @@ class Work:
     issue: float = 0.0
     lds: float = 0.0
     tensor: float = 0.0
+    bulk: float = 0.0
     synced: bool = False
     """Whether it starts with a barrier."""
     parts: list[tuple[Event | None, float]] = field(default_factory=list)
@@ -67,7 +67,10 @@ class Load:
     """Whether it waits for DRAM."""
     after: int | None = None
     """The prefetch that brings some of its data."""
+    always_from_l2: bool = True
+    """False for data that later blocks find in L1."""
     takes_l1: bool = True
+    """Whether each of its requests holds a line of L1, as those of loads into registers do."""
 
 
 class Need(NamedTuple):
@@ -153,6 +156,7 @@ class _Writer:
         work.issue += cost.issue * ns
         work.lds += cost.lds * ns
         work.tensor += cost.tensor * ns
+        work.bulk += cost.bulk * ns
         work.parts.append((event, cost.latency))
 
     def barrier(self, event: Event | None) -> None:
@@ -164,11 +168,15 @@ class _Writer:
             self.actions.append(Need(tuple(loads), event))
 
     def run(self, run: Run, event: Event) -> None:
-        self.need([load for ref in run.reads for load in self.take_loads(ref, event.step)], event)
+        awaited = [load for ref in run.reads for load in self.take_loads(ref, event.step)]
+        self.need(awaited, event)
         if run.op not in self.op_costs:
             self.op_costs[run.op] = self.costs.of(run)
         route = self.program.flow.effects[run.op].route
         if route is None or run.write is None:
+            if run.write is None and isinstance(last := self.actions[-1], Work) and last.synced and last.lds:
+                # Warps that left a barrier together share LDS evenly, and so all get their frags at about one time.
+                self.actions.append(Work(synced=True))
             self.work(self.op_costs[run.op], event)
             return
         # Loads that follow each other leave together, once the last has been issued.
@@ -213,18 +221,27 @@ class _Writer:
         misses = channel == B and dram_bytes > 0
         request, stretch, stretches = self.pattern(target, size)
         extra = self.machine.l2.bulk_ns * (route is Route.BULK)
+        if misses:
+            slower = self.machine.dram.latency_ns - self.machine.l2.latency_ns
+            spread = self.machine.dram.spread_ns * log2(max(1.0, stretches))
+            # A miss brings its whole line into L2, where the next tiles of a short row find it.
+            operand = plan.operands[channel]
+            row_bytes = plan.tiling.tile_k * operand.element_bytes
+            missing = min(1.0, row_bytes / LINE_BYTES) if operand.k_contiguous else 1.0
+            extra += missing * (slower + spread) - slower
         self.count += 1
         return Load(
             number=self.count - 1,
             event=event,
             l2_bytes=(l2_bytes := size * footprint.l2_share(run.op)),
-            l2_cost_bytes=l2_bytes * max(1.0, _L2_ACCESS_BYTES / max(request, SECTOR_BYTES)),
+            l2_cost_bytes=l2_bytes * max(1.0, self.machine.l2.request_bytes / max(request, SECTOR_BYTES)),
             dram_bytes=dram_bytes,
             dram_cost_bytes=dram_bytes * (1 + self.machine.dram.segment_overhead_bytes / max(stretch, LINE_BYTES)),
-            extra_ns=extra + misses * self.machine.dram.spread_ns * log2(max(1.0, stretches)),
+            extra_ns=extra,
             misses=misses,
             after=after,
-            takes_l1=route is not Route.BULK,
+            always_from_l2=footprint.l2_share(run.op) == 1,
+            takes_l1=route is Route.REGISTERS,
         )
 
     def pattern(self, target: Ref, size: float) -> tuple[int, int, float]:
@@ -255,6 +272,6 @@ class _Writer:
             size *= not self.footprint.weights_cached
             self.prefetch = self.count, ahead
             self.actions.append(
-                Load(self.count, event, 0.0, 0.0, size, size, self.machine.l2.bulk_ns, size > 0, None, False)
+                Load(self.count, event, 0.0, 0.0, size, size, self.machine.l2.bulk_ns, size > 0, takes_l1=False)
             )
             self.count += 1

@@ -68,7 +68,7 @@ def test_version():
         (["ring", "--machine", "h1000"], "unknown machine 'h1000'"),
         (["raises.py"], "line 1 raised KeyError"),
         (["lds.py"], "bytes of LDS"),
-        (["direct", "--depth", "64"], "registers a thread"),
+        (["direct", "--depth", "64", "--shape", "1,64,65536"], "registers a thread"),
         (["ring", "--depth", "0"], "depth"),
         (["ring", "--depth", "A:x"], "A:2,B:8"),
         (["ring", "--depth", "B:2,1:3"], "twice"),
