@@ -25,8 +25,10 @@ SHARED = "smsp__sass_data_bytes_mem_shared_op_{}.sum"
 COUNTERS = {
     "dram_read_bytes": ["dram__bytes_read.sum"],
     "lds_read_bytes": [SHARED.format("ld")],
-    "lds_write_bytes": [SHARED.format("st"), SHARED.format("ldgsts")],
+    "lds_write_bytes": [SHARED.format("st")],
 }
+COPIED = "l1tex__m_xbar2l1tex_read_bytes.sum"
+"""All that an SM receives, which goes to LDS in a kernel of copies. The counter of the copies themselves is erratic."""
 
 
 def cases() -> list[tuple[Schedule, Problem]]:
@@ -53,7 +55,7 @@ def launch_each_once(ctx: DeviceContext) -> None:
 
 
 def count_with_ncu() -> list[dict[str, str]]:
-    metrics = ",".join(metric for group in COUNTERS.values() for metric in group)
+    metrics = ",".join([COPIED, *(metric for group in COUNTERS.values() for metric in group)])
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "counters.csv")
         options = f"--clock-control none --kernel-name regex:pipelens_gemv --metrics {metrics} --csv --page raw"
@@ -73,7 +75,8 @@ def main() -> int:
     for (schedule, problem), counted in zip(cases(), count_with_ncu(), strict=True):
         traffic, cells = simulate_gemv(schedule, problem, machine_of(ctx)).traffic, []
         for name, metrics in COUNTERS.items():
-            real = sum(float(counted[metric].replace(",", "")) for metric in metrics)
+            copies = name == "lds_write_bytes" and any(op.tag == GemvOp.LOAD_LDS for op in schedule.ops)
+            real = sum(float(counted[metric].replace(",", "")) for metric in metrics + [COPIED] * copies)
             error = 100 * (getattr(traffic, name) - real) / max(real, 1)
             worst[name] = max(worst.get(name, 0.0), abs(error))
             cells.append(f"{error:+.2f}%")

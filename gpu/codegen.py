@@ -40,7 +40,7 @@ _NAMES = {A: "a", B: "b"}
 _PLAIN = {
     Commit: "commit_copies();",
     Barrier: "__syncthreads();",
-    GridWait: "wait_for_previous_kernel();",
+    GridWait: "block.wait_for_previous();",
     GridRelease: "release_next_kernel();",
 }
 

@@ -86,7 +86,8 @@ def _time_in_torch(ctx: DeviceContext, rotation: Sequence[Operands], product: Ca
 
     index = device_of(ctx).index
     ctx.synchronize()
-    stream, graph = torch.cuda.Stream(index), torch.cuda.CUDAGraph()
+    # Our own stream: once several streams have had work, every later launch in the process takes longer.
+    stream, graph = torch.cuda.ExternalStream(ctx.stream, index), torch.cuda.CUDAGraph()
     with torch.cuda.device(index), torch.cuda.stream(stream):
         a, weights = _tensor(rotation[0].a, index), [_tensor(operands.b, index) for operands in rotation]
         for b in weights[:2]:  # Compiling, tuning and finding a workspace cannot happen in a capture.
@@ -95,7 +96,7 @@ def _time_in_torch(ctx: DeviceContext, rotation: Sequence[Operands], product: Ca
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
             for b in weights:
                 product(a, b)
-        return time_replays(DeviceContext(index, stream=stream.cuda_stream), graph.replay, len(weights))
+        return time_replays(ctx, graph.replay, len(weights))
 
 
 class _Bytes:

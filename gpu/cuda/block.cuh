@@ -33,6 +33,10 @@ template <class S> struct Block {
     if constexpr (S::SPLIT_K > 1) announce_to_cluster(sums_token, S::SPLIT_K * OUTPUTS * sizeof(float));
   }
 
+  INLINE void wait_for_previous() const {
+    wait_for_previous_kernel(a.address(0, S::Threads::a_spot(0)), b.address(0, S::Threads::b_spot(0)));
+  }
+
   // Cell by cell, since the cells of one compute may lie in different slots.
   template <int CELL> INLINE void multiply(const typename A::Registers& from_a, const typename B::Registers& from_b) {
     threads.multiply(from_a[CELL], from_b[CELL]);

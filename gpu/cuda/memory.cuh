@@ -75,6 +75,13 @@ INLINE void wait_for_previous_kernel() {
 #endif
 }
 
+// The same, for a kernel that will load from these addresses. Testing them makes the compiler work them out first.
+INLINE void wait_for_previous_kernel(const char* a, const char* b) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{.reg .pred p; setp.ne.u64 p, %0, 0; @p griddepcontrol.wait;}" ::"l"(u64(a) | u64(b)) : "memory");
+#endif
+}
+
 INLINE void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -56,6 +56,11 @@ class Layout:
         return self.groups // MMA_ROWS if self.arrangement is Arrangement.TENSOR_CORES else self.groups
 
     @property
+    def reading_warps(self) -> int:
+        """How many warps read each element of A. Teams in one warp share a read, which LDS broadcasts."""
+        return self.groups * self.lanes_in_warp // WARP
+
+    @property
     def accumulators(self) -> int:
         """Registers that hold a thread's sums."""
         return self.own_rows * (4 if self.arrangement is Arrangement.TENSOR_CORES else self.own_m)

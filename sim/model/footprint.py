@@ -110,10 +110,14 @@ class Footprint:
 
     def accesses(self, op: int) -> Iterator[tuple[Access, int]]:
         """What an op reads and writes, and how many times over: each team of threads has its own A in registers."""
-        effect = self.plan.program.flow.effects[op]
+        effect, layout = self.plan.program.flow.effects[op], self.plan.layout
         for access in filter(None, (*effect.reads, effect.write)):
-            for_teams = Space.REGISTERS in (access.buffer.space, effect.write and effect.write.buffer.space)
-            yield access, self.plan.layout.teams if access.buffer.channel == A and for_teams else 1
+            space, times = access.buffer.space, 1
+            if access.buffer.channel == A and space is Space.REGISTERS:
+                times = layout.teams
+            elif access.buffer.channel == A and space is Space.LDS and access != effect.write:
+                times = layout.reading_warps
+            yield access, times
 
     def traffic(self) -> Traffic:
         """Count the bytes of one launch."""
