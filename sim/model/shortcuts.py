@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+from pipelens.sim.gemv.plan import ceil_div
 from pipelens.sim.model.footprint import Footprint
 from pipelens.sim.model.instructions import Costs
 from pipelens.sim.model.launch import Outcome, run_launches
 from pipelens.sim.model.script import write_script
 
-_MIN_STEPS = 8
-_MIN_WAVES = 2
+_MIN_STEPS = 6
+_MIN_WAVES = 1
 
 
 def sm_groups(footprint: Footprint, skipped_waves: int = 0) -> list[tuple[int, int]]:
@@ -29,6 +30,7 @@ def run_quickly(footprint: Footprint, costs: Costs) -> Outcome:
     """Simulate shortened launches, and extend them by the time that a further step or wave takes."""
     plan = footprint.plan
     steps = plan.program.steady_steps(plan.tiles)
+    depth = len(plan.program.prologue) + 1  # A pipeline's timing repeats after as many steps as it has in flight.
     waves = plan.blocks // (footprint.sms * footprint.resident)
 
     def with_steps(skipped_steps: int) -> Outcome:
@@ -37,17 +39,18 @@ def run_quickly(footprint: Footprint, costs: Costs) -> Outcome:
             lambda skipped: run_launches(footprint, script, sm_groups(footprint, skipped)), waves, _MIN_WAVES
         )
 
-    return _extend(with_steps, steps, max(_MIN_STEPS, 2 * len(plan.program.prologue)))
+    return _extend(with_steps, steps, _MIN_STEPS + depth - 1, depth)
 
 
-def _extend(run: Callable[[int], Outcome], count: int, least: int) -> Outcome:
-    """`run(0)`, from runs of `least` and twice as many of the `count` repeats, unless that would be no cheaper."""
-    if count <= 3 * least:
+def _extend(run: Callable[[int], Outcome], count: int, least: int, period: int = 1) -> Outcome:
+    """`run(0)`, from a run with `least` of the `count` repeats and a longer one, unless that would be no cheaper."""
+    more = period * ceil_div(least, 2 * period)
+    if count <= 2 * least + more:
         return run(0)
-    short, long = run(count - least), run(count - 2 * least)
+    short, long = run(count - least), run(count - least - more)
 
     def onward(first: float, second: float, least_growth: float = 0.0) -> float:
-        return second + max(second - first, least_growth) * (count - 2 * least) / least
+        return second + max(second - first, least_growth) * (count - least - more) / more
 
     # How a launch ends differs a little from run to run, and must not be multiplied; nor can DRAM's work overlap.
     body = onward(short.interval - short.tail, long.interval - long.tail, long.dram_busy - short.dram_busy)
