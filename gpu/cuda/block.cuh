@@ -30,7 +30,7 @@ template <class S> struct Block {
         b(args.b, args.b_stride, first_n, args.n, rank * S::TILES * S::TILE_K, args.k),
         sums(sums),
         sums_token(sums_token) {
-    if constexpr (S::SPLIT_K > 1) announce_to_cluster(sums_token, S::SPLIT_K * OUTPUTS * sizeof(float));
+    if constexpr (S::SPLIT_K > 1) announce_to_cluster(sums_token);
   }
 
   INLINE void wait_for_previous() const {
@@ -72,6 +72,7 @@ template <class S> struct Block {
       } else {
         float* by_block = sums + S::PARTS * OUTPUTS;
         wait_for_cluster();  // the first block has started, and its token is ready
+        if (rank == 0 && threadIdx.x == 0) expect_bytes(sums_token, S::SPLIT_K * OUTPUTS * sizeof(float));
         for_own_outputs([&](int i) { send_to_first_block(by_block + rank * OUTPUTS + i, add_up<S::PARTS>(sums + i), sums_token); });
         if (rank) return;
         wait_for_token(sums_token, 0);

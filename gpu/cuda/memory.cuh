@@ -136,10 +136,9 @@ INLINE void wait_for_token(u64* token, u32 phase) {
 }
 
 // A releasing cluster barrier would flush all of the SM's stores, so sums travel with a token of their own.
-INLINE void announce_to_cluster(u64* token, u32 bytes) {
+INLINE void announce_to_cluster(u64* token) {
   if (threadIdx.x == 0) {
     make_token(token);
-    expect_bytes(token, bytes);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");

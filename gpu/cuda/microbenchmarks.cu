@@ -96,8 +96,9 @@ extern "C" __global__ void launch(const Probe p) { launch_only(p); }
 extern "C" __global__ void __cluster_dims__(4, 1, 1) launch_cluster(const Probe p) {
   __shared__ u64 token;
   __shared__ float values[4];
-  announce_to_cluster(&token, sizeof values);
+  announce_to_cluster(&token);
   wait_for_cluster();
+  if (blockIdx.x % 4 == 0 && threadIdx.x == 0) expect_bytes(&token, sizeof values);
   if (threadIdx.x == 0) send_to_first_block(values + blockIdx.x % 4, 1.f, &token);
   if (blockIdx.x % 4 == 0) wait_for_token(&token, 0);
   launch_only(p);

@@ -1,7 +1,9 @@
 """A small set to run under compute-sanitizer. Run it once without, to fill the kernel cache.
 
-compute-sanitizer --tool memcheck --error-exitcode 1 python -m pytest tests/gpu/test_sanitized.py
+compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 python -m pytest tests/gpu/test_sanitized.py
 compute-sanitizer --tool racecheck --error-exitcode 1 python -m pytest tests/gpu/test_sanitized.py
+
+API errors are left out because cuda-bindings asks the driver for entry points that it may lack.
 """
 
 import numpy as np
