@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from pipelens.sim.gemv.ops import A
+from pipelens.sim.model.block import Happening
 from pipelens.sim.model.footprint import Footprint
 from pipelens.sim.model.instructions import Costs
-from pipelens.sim.model.launch import Happening, run_launches
-from pipelens.sim.model.script import Load, Work, write_script
+from pipelens.sim.model.launch import run_launches
+from pipelens.sim.model.loads import Load
+from pipelens.sim.model.script import Work, write_script
 from pipelens.sim.model.shortcuts import sm_groups
 from pipelens.sim.pipeline.buffers import Buffer, Space
 from pipelens.sim.pipeline.ops import OpRole
@@ -30,18 +32,19 @@ def draw_timeline(footprint: Footprint, costs: Costs) -> Timeline:
             f"the timeline would hold {steps} tiles on one SM, and {_MAX_BLOCK_STEPS} is the limit: use a smaller shape"
         )
     outcome = run_launches(footprint, write_script(footprint, costs), sm_groups(footprint), log=True)
+    log = outcome.tally.log or []
     # Launches that overlap leave no gap, and last longer than the interval between them.
-    start = min(happening.start for happening in outcome.log)
+    start = min(happening.start for happening in log)
     gap = max(0.0, outcome.interval - (outcome.end - start))
     drawing = _Drawing(footprint, gap - start)
     spans = [drawing.span("launch gap", "launch", "launch", start - gap, start)] if gap else []
-    spans += [drawing.span("kernel", "launch", "launch", start, outcome.end), *drawing.phases(outcome.log)]
-    first = min(outcome.log, key=lambda happening: happening.start).slot
-    detailed = [happening for happening in outcome.log if happening.slot == first]
+    spans += [drawing.span("kernel", "launch", "launch", start, outcome.end), *drawing.phases(log)]
+    first = min(log, key=lambda happening: happening.start).slot
+    detailed = [happening for happening in log if happening.slot == first]
     spans += [*drawing.stalls(detailed), *drawing.ops(detailed), *drawing.slots(detailed)]
     machine = footprint.machine
     label = f"simulated on {machine.name}" + ("" if machine.calibrated else " (uncalibrated)")
-    return Timeline(spans, list(drawing.counters(outcome.log)), {"label": label})
+    return Timeline(spans, list(drawing.counters(log)), {"label": label})
 
 
 class _Drawing:
@@ -64,7 +67,7 @@ class _Drawing:
 
     def stalls(self, log: Sequence[Happening]) -> Iterator[Span]:
         for stall in log:
-            if stall.cause and stall.end - stall.start >= 1 and not isinstance(stall.action, Phase):
+            if stall.cause and stall.end - stall.start >= 1:
                 name = f"waiting for {stall.cause}"
                 yield self.span(name, "stall", "stalls", stall.start, stall.end, cause=stall.cause)
 

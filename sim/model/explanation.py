@@ -32,9 +32,9 @@ def explain(
     for shares in by_op.values():
         for resource, share in shares.items():
             pressure[resource] += share
-    longest_first = sorted(outcome.stalls.items(), key=lambda item: -item[1])
+    longest_first = sorted(outcome.tally.stalls.items(), key=lambda item: -item[1])
     stalls = {cause: time / per_block for cause, time in longest_first if time / per_block >= _NANOSECOND}
-    phases = {str(phase): outcome.phases[phase] / per_block for phase in Phase if phase in outcome.phases}
+    phases = {str(phase): outcome.tally.phases[phase] / per_block for phase in Phase if phase in outcome.tally.phases}
     facts = {
         "blocks": f"{plan.blocks} of {plan.tiling.threads} threads, {plan.tiles} tiles each",
         "occupancy": f"{footprint.resident} blocks an SM, limited by {footprint.limit}",

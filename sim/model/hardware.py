@@ -8,7 +8,7 @@ from typing import NamedTuple
 import simpy
 
 from pipelens.sim.machine import Machine
-from pipelens.sim.model.script import Load
+from pipelens.sim.model.loads import Load
 
 
 @dataclass(slots=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from pipelens.sim.gemv.plan import ceil_div
+from pipelens.sim.model.block import Tally
 from pipelens.sim.model.footprint import Footprint
 from pipelens.sim.model.instructions import Costs
 from pipelens.sim.model.launch import Outcome, run_launches
@@ -54,10 +55,8 @@ def _extend(run: Callable[[int], Outcome], count: int, least: int, period: int =
 
     # How a launch ends differs a little from run to run, and must not be multiplied; nor can DRAM's work overlap.
     body = onward(short.interval - short.tail, long.interval - long.tail, long.dram_busy - short.dram_busy)
-    return Outcome(
-        interval=body + long.tail,
-        phases={name: onward(short.phases.get(name, 0), time) for name, time in long.phases.items()},
-        stalls={name: onward(short.stalls.get(name, 0), time) for name, time in long.stalls.items()},
-        dram_busy=onward(short.dram_busy, long.dram_busy),
-        tail=long.tail,
+    phases, stalls = (
+        {name: onward(before.get(name, 0), time) for name, time in after.items()}
+        for before, after in ((short.tally.phases, long.tally.phases), (short.tally.stalls, long.tally.stalls))
     )
+    return Outcome(body + long.tail, Tally(phases, stalls), onward(short.dram_busy, long.dram_busy), long.tail)
