@@ -35,7 +35,7 @@ def compile_all(sources: Iterable[KernelSource], capability: int, done: Callable
     """Fill the cache with many kernels, on all cores. `done` is told how many more are ready."""
     groups: dict[tuple[str, ...], list[KernelSource]] = defaultdict(list)
     for source in dict.fromkeys(sources):
-        if not _path(source, capability).exists():
+        if not _read(_path(source, capability)):
             groups[source.headers].append(source)
     workers = os.cpu_count() or 1
     size = max(1, min(_BATCH, sum(map(len, groups.values())) // workers))
@@ -55,7 +55,10 @@ def _path(source: KernelSource, capability: int) -> Path:
 
 def _read(path: Path) -> bytes | None:
     """A file holds a cubin and its digest, since the driver would crash on a damaged one."""
-    stored = path.read_bytes() if path.exists() else b""
+    try:
+        stored = path.read_bytes()
+    except OSError:  # It is missing, or another user's.
+        return None
     cubin, digest = stored[:-32], stored[-32:]
     return cubin if hashlib.sha256(cubin).digest() == digest else None
 

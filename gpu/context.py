@@ -158,7 +158,8 @@ def load_kernel(ctx: DeviceContext, source: KernelSource, lds_bytes: int = 0) ->
 
     device = device_of(ctx)
     if source.entry not in device.kernels:
-        device.kernels[source.entry] = Kernel(device, cubin_of(source, device.capability), source.entry, lds_bytes)
+        kernel = Kernel(device, cubin_of(source, device.capability), source.entry, lds_bytes)
+        device.kernels.setdefault(source.entry, kernel)  # Another thread may be using its own by now.
     return device.kernels[source.entry]
 
 

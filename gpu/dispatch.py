@@ -13,12 +13,12 @@ from pipelens.gpu.epilogue import TracedEpilogue, trace_epilogue
 from pipelens.gpu.kernel_spans import KernelSpans, read_launch, timer_offset_ns
 from pipelens.gpu.launch import CompiledPlan, machine_of, plan_on
 from pipelens.gpu.operands import Operands, checked_operands, require_apart
-from pipelens.gpu.variants import GEMVAlgorithm, require_served, schedule_for
+from pipelens.gpu.variants import GEMVAlgorithm, exchanges, require_served, schedule_for
 from pipelens.sim.gemv.plan import Plan
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.gemv.schedule import PDLLevel, Schedule
 from pipelens.sim.machine import Machine
-from pipelens.sim.pipeline.ops import whole_number
+from pipelens.sim.pipeline.ops import member_of, whole_number
 from pipelens.timeline.model import Span
 from pipelens.timeline.recording import defer, wants_kernel_spans
 
@@ -66,7 +66,8 @@ def gemv_gpu_dispatch(
 
     `tile_m` is the number of rows of A that share a block of GEMV_SPLIT_K.
     """
-    choice = Choice(GEMVAlgorithm(kernel_func), whole_number("tile_m", tile_m, 1, 16), schedule)
+    variant = member_of(GEMVAlgorithm, "kernel_func", kernel_func)
+    choice = Choice(variant, whole_number("tile_m", tile_m, 1, 16), schedule)
     _run(choice, c, a, b, ctx, transpose_b, elementwise_lambda_fn, pdl_level, False)
 
 
@@ -81,11 +82,7 @@ class Choice(NamedTuple):
         """The schedule that serves `problem`."""
         if self.variant is not None:
             require_served(self.variant, problem)
-        if self.schedule is None:
-            return schedule_for(self.variant, problem, machine, self.tile_m)
-        if not isinstance(self.schedule, Schedule):
-            raise TypeError(f"schedule must be a Schedule(ops, tiling), not {type(self.schedule).__name__}")
-        return self.schedule
+        return self.schedule or schedule_for(self.variant, problem, machine, self.tile_m)
 
 
 class _Prepared(NamedTuple):
@@ -105,6 +102,8 @@ def _run(
     pdl_level: PDLLevel,
     constant_weights: bool,
 ) -> None:
+    if choice.schedule is not None and not isinstance(choice.schedule, Schedule):
+        raise TypeError(f"schedule must be a Schedule(ops, tiling), not {type(choice.schedule).__name__}")
     device, views = device_of(ctx), (device_view(c, "C"), device_view(a, "A"), device_view(b, "B"))
     plain = epilogue is None and not wants_kernel_spans()
     operands, plan, launch = _prepare(device, choice, views, transpose_b, pdl_level, constant_weights, plain)
@@ -127,10 +126,11 @@ def _prepare(
     plain: bool,
 ) -> _Prepared:
     """All the checking and planning, so that a call on arrays that were seen before only looks up and launches."""
-    operands = checked_operands(*views, bool(transpose_b))
+    operands = checked_operands(*views, bool(transpose_b), exchange=exchanges(choice.variant))
     for name, view in zip("CAB", views, strict=True):
         _require_on(device, name, view)
-    plan = plan_for(device, choice, operands.problem(PDLLevel(pdl_level), bool(constant_weights)))
+    level = member_of(PDLLevel, "pdl_level", pdl_level)
+    plan = plan_for(device, choice, operands.problem(level, bool(constant_weights)))
     compiled = CompiledPlan.of(DeviceContext(device.index), plan, _source(plan, None, False, False)) if plain else None
     return _Prepared(operands, plan, compiled.bind(operands) if compiled else None)
 
@@ -162,10 +162,11 @@ def _launch_with_extras(ctx: DeviceContext, operands: Operands, plan: Plan, trac
             "an epilogue that captures a NumPy array cannot go into a CUDA graph: put the array on the GPU"
         )
     views = [None if isinstance(array, np.ndarray) else device_view(array) for array in arrays]
+    c = operands.c.transposed() if operands.exchanged else operands.c
     for view in filter(None, views):
         _require_on(device, "an array that the epilogue captures", view)
-        if view != (operands.c.transposed() if operands.exchanged else operands.c):  # C += ... is allowed
-            require_apart(operands.c, view, "an array that the epilogue captures")
+        if view != c:  # C += ... is allowed
+            require_apart(c, view, "an array that the epilogue captures")
     spans = KernelSpans(ctx, PHASES, plan.blocks, SPAN_MARKS) if wants_kernel_spans() and not capturing else None
     compiled = CompiledPlan.of(ctx, plan, _source(plan, traced and traced.source, operands.exchanged, bool(spans)))
     with device.borrowed(on_host, stream) as uploaded:

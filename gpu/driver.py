@@ -60,7 +60,7 @@ class Device:
     def _unload(self) -> None:
         with self:
             for kernel in self.kernels.values():
-                vars(kernel).pop("_plain", None)
+                kernel._plain.clear()
 
     def allocate(self, size: int) -> Any:
         """Device memory, which lives as long as the result. `int()` of it is its address."""
@@ -146,12 +146,15 @@ class Kernel:
 
     def __init__(self, device: Device, cubin: bytes, entry: str, lds_bytes: int = 0) -> None:
         self.device, self._cubin, self._entry, self._lds_bytes = device, cubin, entry, lds_bytes
+        self._plain: dict[int, Any] = {}
 
-    @cached_property
-    def _plain(self) -> Any:
-        function = cuda.module_from_buffer(self._cubin).get_function(self._entry)
-        function.set_attribute(cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, self._lds_bytes)
-        return function
+    def _prepared(self, parameter_bytes: int) -> Any:
+        """PyCUDA's function. Preparing rewrites it in place, so that is done once, before any other thread sees it."""
+        if parameter_bytes not in self._plain:
+            function = cuda.module_from_buffer(self._cubin).get_function(self._entry)
+            function.set_attribute(cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, self._lds_bytes)
+            self._plain.setdefault(parameter_bytes, function.prepare([f"{parameter_bytes}s"]))
+        return self._plain[parameter_bytes]
 
     @cached_property
     def _extended(self) -> Any:
@@ -180,13 +183,12 @@ class Kernel:
         """Fix the grid and the parameters. Each parameter but the last must be a multiple of 8 bytes long."""
         device, lds_bytes = self.device, self._lds_bytes
         packed, table = b"".join(parameters), (ctypes.c_char_p * len(parameters))(*parameters)
-        layout = [f"{len(packed)}s"]
         configs: dict[int, Any] = {}
 
         def launch(stream: int) -> None:
             with device:
                 if not pdl and not stream:
-                    function = self._plain.prepare(layout)
+                    function = self._prepared(len(packed))
                     function.prepared_call((blocks, 1), (threads, 1, 1), packed, shared_size=lds_bytes)
                     return
                 if stream not in configs:

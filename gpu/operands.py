@@ -46,8 +46,13 @@ class Operands:
         return ARGUMENTS.pack(*pointers, *strides, *plan.problem.shape, plan.m_blocks, span_buffer)
 
 
-def checked_operands(c: DeviceView, a: DeviceView, b: DeviceView, transpose_b: bool) -> Operands:
-    """Refuse arrays that do not make a product; bring the others into the form that runs fastest."""
+def checked_operands(
+    c: DeviceView, a: DeviceView, b: DeviceView, transpose_b: bool, *, exchange: bool = True
+) -> Operands:
+    """Refuse arrays that do not make a product; bring the others into the form that runs fastest.
+
+    With N = 1 that is the transposed product; without `exchange`, B is a column stored (K, 1).
+    """
     for name, view in (("C", c), ("A", a), ("B", b)):
         _require_matrix(name, view)
     _require_matching_shapes(c, a, b, transpose_b)
@@ -61,6 +66,8 @@ def checked_operands(c: DeviceView, a: DeviceView, b: DeviceView, transpose_b: b
             raise ValueError(f"B has strides {b.strides}, but one of them must be 1: pass a contiguous copy")
         return Operands(c, a, by_output.transposed(), transpose_b=False)
     if c.shape[1] == 1 < c.shape[0]:
+        if not exchange:
+            return Operands(c, a, by_output.transposed(), transpose_b=False)
         return Operands(c.transposed(), by_output, a, transpose_b=True, exchanged=True)
     return Operands(c, a, by_output, transpose_b=True)
 
@@ -91,11 +98,18 @@ def _require_matching_shapes(c: DeviceView, a: DeviceView, b: DeviceView, transp
 def _require_writable(c: DeviceView, inputs: dict[str, DeviceView]) -> None:
     if c.read_only:
         raise ValueError("C is read-only: pass an array that may be written")
-    axes = sorted((abs(stride), size) for stride, size in zip(c.strides, c.shape, strict=True) if size > 1)
-    if (axes and axes[0][0] == 0) or (len(axes) == 2 and axes[1][0] < axes[0][0] * axes[0][1]):
+    if _overlaps_itself(c):
         raise ValueError(f"C has shape {c.shape} and strides {c.strides}, so its elements overlap: pass a dense array")
     for name, view in inputs.items():
         require_apart(c, view, name)
+
+
+def _overlaps_itself(view: DeviceView) -> bool:
+    (rows, columns), (down, across) = view.shape, map(abs, view.strides)
+    if not (common := gcd(down, across)):
+        return rows * columns > 1
+    # The nearest two elements that share an address are this many rows and columns apart.
+    return across // common < rows and down // common < columns
 
 
 def require_apart(c: DeviceView, other: DeviceView, name: str) -> None:

@@ -1,16 +1,19 @@
 """The named GEMV kernels: which problems each serves, and with which schedules."""
 
+from dataclasses import replace
 from enum import IntEnum
 from functools import lru_cache
 
 from pipelens.sim.gemv import families
 from pipelens.sim.gemv.layout import suits_tensor_cores
 from pipelens.sim.gemv.problem import Problem
-from pipelens.sim.gemv.schedule import Schedule
+from pipelens.sim.gemv.schedule import PDLLevel, Schedule
 from pipelens.sim.machine import Machine
 from pipelens.sim.search import choose
 
 _MAX_MMA_M = 16
+_MAX_OVERLAP_M = 16
+"""Past this, kernels are ranked as at `ON`: overlap then counts for little, and simulating it can take seconds."""
 
 
 class GEMVAlgorithm(IntEnum):
@@ -33,7 +36,7 @@ class GEMVAlgorithm(IntEnum):
 
 
 def objection(variant: GEMVAlgorithm, problem: Problem) -> str | None:
-    """What `variant` needs and `problem` lacks, if anything. A problem with N = 1 comes here exchanged."""
+    """What `variant` needs and `problem` lacks, if anything. With N = 1, see `exchanges` first."""
     match variant:
         case GEMVAlgorithm.GEMV_KERNEL | GEMVAlgorithm.GEMV_KERNEL_VECTOR:
             if not (problem.n == 1 or (problem.m == 1 and problem.transpose_b)):
@@ -47,6 +50,11 @@ def objection(variant: GEMVAlgorithm, problem: Problem) -> str | None:
         case GEMVAlgorithm.GEMM_MMA_CPASYNC if problem.m > _MAX_MMA_M or not suits_tensor_cores(problem):
             return f"M at most {_MAX_MMA_M}, B stored (N, K), and bf16, fp16 or fp8 operands, with no bf16 beside fp16"
     return None
+
+
+def exchanges(variant: GEMVAlgorithm | None) -> bool:
+    """Whether a product with N = 1 is computed transposed. That makes weights stored (N, K), which GEVM cannot take."""
+    return variant not in (GEMVAlgorithm.GEVM_KERNEL_VECTOR, GEMVAlgorithm.GEVM_KERNEL)
 
 
 def require_served(variant: GEMVAlgorithm, problem: Problem) -> None:
@@ -76,4 +84,11 @@ def schedule_for(variant: GEMVAlgorithm | None, problem: Problem, machine: Machi
             candidates = families.along_n(problem, machine)
         case GEMVAlgorithm.GEMM_MMA_CPASYNC:
             candidates = families.on_tensor_cores(problem, machine)
-    return choose(candidates, problem, machine)
+    if problem.m > _MAX_OVERLAP_M and problem.pdl_level is PDLLevel.OVERLAP_AT_BEGINNING:
+        problem = replace(problem, pdl_level=PDLLevel.ON)
+    try:
+        return choose(candidates, problem, machine)
+    except ValueError:
+        if not problem.transpose_b or variant not in (None, GEMVAlgorithm.GEMV_SPLIT_K):
+            raise
+    return choose(families.frugal(problem, machine, None if variant is None else tile_m), problem, machine)

@@ -18,7 +18,7 @@ from pipelens.gpu.dispatch import Choice, gemv_gpu, gemv_gpu_dispatch, plan_for
 from pipelens.gpu.operands import checked_operands
 from pipelens.gpu.validation.cases import Case, Types
 from pipelens.gpu.validation.memory import GUARD_BYTE, NAN_BYTE, frames_of
-from pipelens.gpu.variants import GEMVAlgorithm, objection
+from pipelens.gpu.variants import GEMVAlgorithm, exchanges, objection
 from pipelens.reference.dtypes import Array, round_to
 from pipelens.reference.inputs import KINDS
 from pipelens.reference.interpreter import interpret
@@ -65,7 +65,8 @@ class Runner(ABC):
 def problem_of(case: Case) -> Problem:
     """The problem that the dispatcher will see in a case."""
     a, b, c = (frame.on_device(place << 48) for place, frame in enumerate(frames_of(case)))
-    return checked_operands(c, a, b, case.transpose_b).problem(case.pdl_level, case.constant_weights)
+    operands = checked_operands(c, a, b, case.transpose_b, exchange=exchanges(case.variant))
+    return operands.problem(case.pdl_level, case.constant_weights)
 
 
 class Interpreter(Runner):

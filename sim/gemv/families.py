@@ -66,6 +66,16 @@ def along_k(problem: Problem, machine: Machine, tile_m: int) -> list[Schedule]:
     ]
 
 
+def frugal(problem: Problem, machine: Machine, tile_m: int | None = None) -> list[Schedule]:
+    """For when none of `along_k` fits the registers: no early loads, and no vector of A wider than 16 bytes."""
+    wider = max(problem.b_dtype, problem.a_dtype, key=ELEMENT_BYTES.__getitem__)
+    plain = replace(problem, b_dtype=wider, constant_weights=False)
+    return [
+        schedule.replace(tiling=replace(schedule.tiling, vector=_vector(plain)))
+        for schedule in along_k(plain, machine, tile_m or min(problem.m, _MAX_FMA_M))
+    ]
+
+
 def _loading_early(problem: Problem, machine: Machine, tile_m: int) -> list[Schedule]:
     """With constant weights: few, large blocks, which load and prefetch a lot while the previous kernel ends."""
     size, whole, looping = ELEMENT_BYTES[problem.b_dtype], [], []

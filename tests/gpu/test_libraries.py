@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 from pipelens import DeviceContext, PDLLevel, gemv_gpu
+from pipelens.gpu import compiler
+from pipelens.gpu.codegen import KernelSource
+from pipelens.gpu.context import device_of
 from support.on_gpu import PROGRAMS, filled, late_writer, on_own_stream, run_program, values
 
 pytestmark = pytest.mark.gpu
@@ -178,3 +181,21 @@ def test_processes_share_the_cache(ctx, tmp_path):
         assert list(pool.map(lambda _: run(), range(2))) == ["[200.0]\n"] * 2
     assert len(list(tmp_path.iterdir())) == 1
     assert run(PATH="") == "[200.0]\n"  # With no nvcc, the kernel can only come from the cache.
+
+
+def test_a_cache_file_that_cannot_be_read_is_compiled_again(ctx, tmp_path, monkeypatch):
+    monkeypatch.setenv("PIPELENS_CACHE_DIR", str(tmp_path))
+    source, capability = KernelSource("pipelens_read_timer", "", ("clocks.cu",)), device_of(ctx).capability
+    compiler._path(source, capability).mkdir()
+    with pytest.warns(UserWarning, match="not cached"):
+        assert source.entry.encode() in compiler.cubin_of(source, capability)
+
+
+def test_a_plain_launch_leaves_alone_the_function_that_other_threads_use(ctx, monkeypatch):
+    from pycuda.driver import Function
+
+    c, a, b = (filled(ctx, shape, "fp32", 1) for shape in ((1, 8), (1, 32), (32, 8)))
+    gemv_gpu(c, a, b, DeviceContext(stream=0), pdl_level=PDLLevel.OFF)
+    monkeypatch.setattr(Function, "prepare", lambda *_: pytest.fail("prepare rewrites the function in place"))
+    gemv_gpu(c, a, b, DeviceContext(stream=0), pdl_level=PDLLevel.OFF)
+    assert values(ctx, c).tolist() == [[32] * 8]

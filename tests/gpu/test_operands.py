@@ -1,13 +1,20 @@
 """Checking a call's arrays, and which variants serve them."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 from pipelens import GEMVAlgorithm, PDLLevel
+from pipelens.gpu import variants
 from pipelens.gpu.arrays import DeviceView
 from pipelens.gpu.operands import checked_operands
-from pipelens.gpu.variants import objection, require_served
+from pipelens.gpu.validation.runners import problem_of
+from pipelens.gpu.variants import objection, require_served, schedule_for
 from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.machine import load_machine
+from pipelens.sim.simulator import place
+from support.on_gpu import case
 
 FP32 = np.dtype(np.float32)
 C = DeviceView(0x10000, (2, 8), (8, 1), FP32)
@@ -95,3 +102,43 @@ def test_variants_serve_their_problems_and_name_another_for_the_rest(problem, se
         with pytest.raises(ValueError, match=f"^{variant.name} needs") as refusal:
             require_served(variant, problem)
         assert GEMVAlgorithm[str(refusal.value).split("use ")[-1].split(",")[0]] in served
+
+
+def test_c_is_refused_only_if_two_of_its_elements_share_an_address():
+    for m, n, down, across in product(range(1, 5), range(1, 5), range(-7, 8), range(-4, 5)):
+        c = DeviceView(C.pointer, (m, n), (down, across), FP32)
+        arrays = c, A._replace(shape=(m, 32)), B._replace(shape=(n, 32))
+        if len({row * down + column * across for row in range(m) for column in range(n)}) == m * n:
+            checked_operands(*arrays, True)
+        else:
+            with pytest.raises(ValueError, match="elements overlap"):
+                checked_operands(*arrays, True)
+
+
+def test_gevm_takes_one_column_as_it_was_given():
+    vector, scalar = GEMVAlgorithm.GEVM_KERNEL_VECTOR, GEMVAlgorithm.GEVM_KERNEL
+    assert not objection(vector, problem_of(case((4, 1, 64), transpose_b=False, variant=vector)))
+    with pytest.raises(ValueError, match=r"needs M = 1 .* cannot serve 4,1,64 .* use GEVM_KERNEL_VECTOR"):
+        require_served(scalar, problem_of(case((4, 1, 64), transpose_b=False, variant=scalar)))
+
+
+@pytest.mark.parametrize("card", ["h100", "a100"])
+@pytest.mark.parametrize("types", [("fp32", "fp8"), ("fp32", "fp16"), ("bf16", "fp8")], ids=str)
+def test_split_k_takes_sixteen_rows_of_an_a_that_is_wider_than_b(card, types):
+    problem, machine = Problem(16, 64, 2048, *types), load_machine(card)
+    assert place(schedule_for(GEMVAlgorithm.GEMV_SPLIT_K, problem, machine, 16), problem, machine).plan.m_blocks == 1
+
+
+@pytest.mark.parametrize("card", ["h100", "a100"])
+@pytest.mark.parametrize("sizes", [(9, 437, 11707, "fp32", "fp16"), (6, 278, 15413, "fp16", "bf16")], ids=str)
+def test_constant_weights_are_served_when_loading_early_takes_too_many_registers(card, sizes):
+    problem = Problem(*sizes, pdl_level=PDLLevel.OVERLAP_AT_BEGINNING, constant_weights=True)
+    machine = load_machine(card)
+    assert place(schedule_for(None, problem, machine), problem, machine).plan.layout.tile_m == 4
+
+
+@pytest.mark.parametrize(("m", "level"), [(16, PDLLevel.OVERLAP_AT_BEGINNING), (3000, PDLLevel.ON)])
+def test_overlap_is_simulated_only_for_small_batches(m, level, monkeypatch):
+    monkeypatch.setattr(variants, "choose", lambda candidates, problem, machine: problem.pdl_level)
+    problem = Problem(m, 64, 64, pdl_level=PDLLevel.OVERLAP_AT_BEGINNING)
+    assert schedule_for.__wrapped__(None, problem, load_machine("h100")) is level

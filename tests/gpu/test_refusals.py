@@ -22,7 +22,8 @@ FAULTS = {
     "host array": (TypeError, "A is a ndarray that is not in GPU memory", lambda c, a, b: {"a": HOST}),
     "host pointer": (ValueError, "A is not in the memory", lambda c, a, b: {"a": a._replace(pointer=HOST.ctypes.data)}),
     "context": (TypeError, "ctx must be a DeviceContext", lambda c, a, b: {"ctx": None}),
-    "level": (ValueError, "PDLLevel", lambda c, a, b: {"pdl_level": 7}),
+    "level": (ValueError, "pdl_level .*OVERLAP_AT_BEGINNING", lambda c, a, b: {"pdl_level": 7}),
+    "bare body": (TypeError, "must be a Schedule", lambda c, a, b: {"schedule": direct().ops}),
     "LDS": (ValueError, "bytes of LDS", lambda c, a, b: {"schedule": ring(Tiling(64, 256, 1024), 16)}),
     "epilogue": (TypeError, "where", lambda c, a, b: {"elementwise_lambda_fn": lambda idx, x: x if x > 0 else 0}),
 }
@@ -50,6 +51,11 @@ def test_bad_arguments(call, fault):
 def test_a_variant_that_cannot_serve_names_one_that_can(call):
     with pytest.raises(ValueError, match=r"GEVM_KERNEL needs .* use GEMV_SPLIT_K"):
         gemv_gpu_dispatch(GEMVAlgorithm.GEVM_KERNEL, **call)
+
+
+def test_an_unknown_variant_lists_the_known(call):
+    with pytest.raises(ValueError, match=r"kernel_func .*GEMV_SPLIT_K"):
+        gemv_gpu_dispatch(9, **call)
 
 
 def test_a_failed_compile(call, tmp_path):

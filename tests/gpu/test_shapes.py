@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from pipelens import GEMVAlgorithm, gemv_gpu, reference
+from pipelens import GEMVAlgorithm, PDLLevel, gemv_gpu, reference
 from pipelens.gpu.arrays import DeviceView, device_view
 from pipelens.gpu.context import device_of
 from pipelens.gpu.validation.cases import UNALIGNED, Spacing
@@ -87,6 +87,21 @@ def test_every_mix_of_types(ctx, a_type, b_type):
     turn = list(DTYPES).index(a_type) + list(DTYPES).index(b_type)  # so that each form meets each type of C
     cases = [case(types=(a_type, b_type, out), **forms[(turn + i) % 4]) for i, out in enumerate(DTYPES)]
     assert_right(ctx, [(None, replace(one, kind=kind)) for one in cases for kind in ("integers", "normal")])
+
+
+def test_schedules_that_save_registers(ctx):
+    cases = [
+        case((16, 37, k), (a_type, b_type, "fp32"), tile_m=16, **SPLIT_K)
+        for k, a_type, b_type in [(2048, "fp32", "fp8"), (333, "fp32", "fp16"), (1040, "bf16", "fp8")]
+    ]
+    early = {"pdl_level": PDLLevel.OVERLAP_AT_BEGINNING, "constant_weights": True}
+    cases.append(case((9, 437, 11707), ("fp32", "fp16", "fp32"), **early))
+    assert_right(ctx, [(None, one) for one in cases])
+
+
+@pytest.mark.parametrize("transpose_b", [True, False])
+def test_gevm_on_one_column(ctx, transpose_b):
+    assert_right(ctx, [(None, case((5, 1, 300), transpose_b=transpose_b, variant=GEMVAlgorithm.GEVM_KERNEL_VECTOR))])
 
 
 def assert_ones_add_up(ctx, base, variants, stale):
