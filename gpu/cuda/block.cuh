@@ -21,6 +21,7 @@ template <class S> struct Block {
   typename S::Threads threads;
   float* sums;
   u64* sums_token;
+  typename S::Result* c;  // the block's first output
 
   INLINE Block(const Arguments& args, float* sums, u64* sums_token)
       : rank(blockIdx.x % S::SPLIT_K),
@@ -28,13 +29,15 @@ template <class S> struct Block {
         first_n(blockIdx.x / S::SPLIT_K / (S::ONE_M_BLOCK ? 1 : args.m_blocks) * S::B::OUTER),
         a(args.a, args.a_stride, first_m, args.m, rank * S::TILES * S::TILE_K, args.k),
         b(args.b, args.b_stride, first_n, args.n, rank * S::TILES * S::TILE_K, args.k),
-        sums(sums),
-        sums_token(sums_token) {
+        sums(sums + args.zero),
+        sums_token(sums_token),
+        c(static_cast<typename S::Result*>(args.c) + first_m * args.c_stride_m + first_n * args.c_stride_n) {
     if constexpr (S::SPLIT_K > 1) announce_to_cluster(sums_token);
   }
 
   INLINE void wait_for_previous() const {
-    wait_for_previous_kernel(a.address(0, S::Threads::a_spot(0)), b.address(0, S::Threads::b_spot(0)));
+    u64 inputs = u64(a.address(0, S::Threads::a_spot(0))) | u64(b.address(0, S::Threads::b_spot(0)));
+    wait_for_previous_kernel(inputs | u64(c) | shared_address(sums));
   }
 
   // Cell by cell, since the cells of one compute may lie in different slots.
@@ -43,19 +46,15 @@ template <class S> struct Block {
   }
 
   template <int COUNT> INLINE static float add_up(const float* sums) {
-    float totals[4] = {};
-#pragma unroll
-    for (int part = 0; part < COUNT; part++) totals[part % 4] += sums[part * OUTPUTS];
-    return (totals[0] + totals[1]) + (totals[2] + totals[3]);
+    if constexpr (COUNT == 1) return *sums;
+    else return add_up<COUNT / 2>(sums) + add_up<COUNT - COUNT / 2>(sums + COUNT / 2 * OUTPUTS);
   }
 
   // The order of every addition is fixed, so results repeat bit for bit.
   template <class Epilogue> INLINE void reduce(const Arguments& args, Epilogue epilogue) {
     auto store = [&](int m, int n, float sum) {
       if ((S::A::RAGGED && m >= a.outer_left) || (S::B::RAGGED && n >= b.outer_left)) return;
-      long long row = first_m + m, column = first_n + n;
-      auto* c = static_cast<typename S::Result*>(args.c);
-      store_rounded(c + row * args.c_stride_m + column * args.c_stride_n, epilogue(row, column, sum));
+      store_rounded(c + m * args.c_stride_m + n * args.c_stride_n, epilogue(first_m + m, first_n + n, sum));
     };
     auto for_own_outputs = [&](auto visit) {
       for (int output = thread_index<S>(); output < OUTPUTS; output += S::THREADS) visit(output);
@@ -68,7 +67,7 @@ template <class S> struct Block {
       });
       __syncthreads();
       if constexpr (S::SPLIT_K == 1) {
-        for_own_outputs([&](int i) { store(i / S::B::OUTER, i % S::B::OUTER, add_up<S::PARTS>(sums + i)); });
+        for_own_outputs([&](int i) { store(S::A::OUTER > 1 ? i / S::B::OUTER : 0, i % S::B::OUTER, add_up<S::PARTS>(sums + i)); });
       } else {
         float* by_block = sums + S::PARTS * OUTPUTS;
         wait_for_cluster();  // the first block has started, and its token is ready

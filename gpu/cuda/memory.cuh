@@ -75,10 +75,10 @@ INLINE void wait_for_previous_kernel() {
 #endif
 }
 
-// The same, for a kernel that will load from these addresses. Testing them makes the compiler work them out first.
-INLINE void wait_for_previous_kernel(const char* a, const char* b) {
+// The same, for addresses OR-ed together. Testing them makes the compiler work them out while the kernel is idle.
+INLINE void wait_for_previous_kernel(u64 addresses) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("{.reg .pred p; setp.ne.u64 p, %0, 0; @p griddepcontrol.wait;}" ::"l"(u64(a) | u64(b)) : "memory");
+  asm volatile("{.reg .pred p; setp.ne.u64 p, %0, 0; @p griddepcontrol.wait;}" ::"l"(addresses) : "memory");
 #endif
 }
 

@@ -11,7 +11,9 @@ template <int FROM, int TO> INLINE float sum_across_lanes(float value) {
 
 // B stored (N, K): a vector of B runs along K.
 template <class S> struct AlongK {
-  float sums[S::OWN_M][S::OWN_ROWS] = {};
+  // A thread with one sum would wait on each multiply-add for the last, so it keeps two chains.
+  static constexpr bool TWO_CHAINS = S::OWN_M * S::OWN_ROWS == 1 && S::RUN > 1;
+  float sums[S::OWN_M][S::OWN_ROWS] = {}, odd_sum = 0;
 
   INLINE static int lane() { return thread_index<S>() % S::LANES; }
   INLINE static int group() { return thread_index<S>() / S::LANES; }
@@ -25,13 +27,17 @@ template <class S> struct AlongK {
 #pragma unroll
       for (int row = 0; row < S::OWN_ROWS; row++)
 #pragma unroll
-        for (int m = 0; m < S::OWN_M; m++)
+        for (int m = 0; m < S::OWN_M; m++) {
 #pragma unroll
-          for (int i = 0; i < S::RUN; i++)
-            sums[m][row] = fmaf(a[pass * S::OWN_M + m][i], b[pass * S::OWN_ROWS + row][i], sums[m][row]);
+          for (int i = 0; i < S::RUN; i++) {
+            float& sum = TWO_CHAINS && i % 2 ? odd_sum : sums[m][row];
+            sum = fmaf(a[pass * S::OWN_M + m][i], b[pass * S::OWN_ROWS + row][i], sum);
+          }
+        }
   }
 
   template <class Emit> INLINE void finish(Emit emit) {
+    if constexpr (TWO_CHAINS) sums[0][0] += odd_sum;
 #pragma unroll
     for (int i = 0; i < S::OWN_M * S::OWN_ROWS; i++) {
       float& sum = sums[i / S::OWN_ROWS][i % S::OWN_ROWS];

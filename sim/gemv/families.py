@@ -55,8 +55,14 @@ def along_k(problem: Problem, machine: Machine, tile_m: int) -> list[Schedule]:
         return _loading_early(problem, machine, tile_m)
     least = _BLOCK_BYTES * (2 if problem.pdl_level else 1)  # PDL dispatches blocks at half the rate.
     tilings = _row_tilings(problem, machine, tile_m, most_loads=8).items()
-    # Few tiles and few rows come first: they read DRAM most nearly in the order of its addresses.
-    ranked = sorted(tilings, key=lambda item: (ceil_div(problem.k, item[0].tile_k), max(2, item[1].own_rows)))
+
+    def preference(item: tuple[Tiling, _Cut]) -> tuple[int, ...]:
+        """A block for every SM; then few tiles and few rows, which read DRAM most nearly in address order."""
+        tiling, cut = item
+        idle_sms = problem.n * tiling.split_k < machine.sm.count * tiling.rows
+        return idle_sms, ceil_div(problem.k, tiling.tile_k), max(2, cut.own_rows), abs(cut.loads - 2)
+
+    ranked = sorted(tilings, key=preference)
     return [
         direct(tiling, slices=cut.slices)
         for tiling, cut in ranked

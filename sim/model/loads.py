@@ -107,12 +107,15 @@ class Loads:
         line = (slice_k if operand.k_contiguous else operand.outer) * operand.element_bytes
         direct = target.buffer.space is Space.REGISTERS
         request = operand.run_bytes if direct and operand.whole_sectors else line
+        warps = plan.tiling.threads // WARP
+        if target.buffer.space is Space.STAGING and plan.tiles > 1:
+            # A warp asks for its next share once it has stored this one, without waiting for the slowest warp.
+            return request, line, size / warps / min(line, _PAGE_BYTES)
         if self._in_step or not direct:
             return request, line, size / min(line, _PAGE_BYTES)
         # With no barrier in the loop the warps drift apart, and each waits for its own loads alone.
         if operand.k_contiguous and layout.parts > 1:
             line = operand.run_bytes * (layout.passes if layout.arrangement is Arrangement.TENSOR_CORES else 1)
         # The block still ends with its slowest warp, whose lag grows as the root of the number of tiles.
-        warps = plan.tiling.threads // WARP
         own = max(1.0, size / warps / min(line, _PAGE_BYTES))
         return request, line, own * warps ** (1 / sqrt(plan.tiles))
