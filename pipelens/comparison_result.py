@@ -69,7 +69,7 @@ class Comparison:
 
     def _caption(self) -> str:
         """The drawn launches differ a little from the reported times, so the picture gives those too."""
-        times, drawn = f"{self.simulated_us:.2f} µs predicted", "simulated without shortcuts"
+        times, drawn = f"{self.simulated_us:.2f} µs predicted", "simulated step by step"
         if self.measured_us is not None:
             times += f", {self.measured_us:.2f} µs {self._measured_word}"
             drawn += " and measured with in-kernel spans"

@@ -59,7 +59,7 @@ class Simulation:
 
     @cached_property
     def timeline(self) -> Timeline:
-        """One launch on the busiest SM. It is simulated without shortcuts when first asked for."""
+        """One launch on the busiest SM. Its every step is simulated when it is first asked for."""
         return self.draw()
 
     def to_dict(self) -> dict[str, Any]:

@@ -70,6 +70,7 @@ def test_the_tutorials_python_gives_the_figures_that_it_quotes(checkout):
     assert max(runs[1].pressure.values()) <= 0.5
     assert runs[8].time_us > 0.9 * runs[4].time_us
     assert names["result"].valid
+    assert names["result"].measured_source
     assert Path("depth.png").is_file()
     # The shipped recording is of the built-in ring.
     problem = Problem.of(names["shape"])

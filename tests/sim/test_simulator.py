@@ -11,7 +11,8 @@ from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.machine import L2, Dram, Launch, load_machine
 from pipelens.sim.model.instructions import Costs
 from pipelens.sim.model.shortcuts import run_exactly
-from pipelens.sim.simulator import place, simulate_gemv
+from pipelens.sim.recording import load_recording
+from pipelens.sim.simulator import place, predict_us, simulate_gemv
 
 H100 = load_machine("h100")
 ENDLESS = 1e9
@@ -179,3 +180,18 @@ def test_the_fast_mode_agrees_with_simulating_everything(schedule):
     problem = Problem.of((1, 1200 if schedule.name == "direct" else 384, 8192))
     exact = simulate_gemv(schedule, problem, few_sms, shortcuts=False)
     assert simulate_gemv(schedule, problem, few_sms).time_us == pytest.approx(exact.time_us, rel=0.03)
+
+
+def test_ring_depth_has_the_effect_that_an_h100_showed():
+    recorded = [case for case in load_recording("h100-compare").cases if case.family == "ring"]
+    errors, gains = [], {}
+    for case in recorded:
+        schedule, problem = case.current_schedule(), case.problem.build()
+        times = predict_us(schedule, problem, H100), case.measurement.time_us
+        errors.append(abs(times[0] / times[1] - 1))
+        gains[problem.shape, schedule.depth[1]] = times
+    assert len(errors) == 60
+    assert sum(errors) / len(errors) < 0.15
+    for shape in {shape for shape, _ in gains}:
+        simulated, measured = (shallow / deep for shallow, deep in zip(gains[shape, 1], gains[shape, 8], strict=True))
+        assert simulated == pytest.approx(measured, rel=0.2), shape
