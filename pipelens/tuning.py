@@ -1,7 +1,7 @@
 """Finds the fastest schedule for a shape by simulation, and can confirm the best few on a GPU."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from pipelens.gpu.timing import Workbench
 from pipelens.sim.gemv import families
 from pipelens.sim.gemv.loading import ScheduleSpec, load_gemv_schedule
 from pipelens.sim.gemv.problem import Problem
-from pipelens.sim.gemv.schedule import PDLLevel
+from pipelens.sim.gemv.schedule import PDLLevel, Schedule
 from pipelens.sim.machine import Machine, load_machine
 from pipelens.sim.pipeline.ops import whole_number
 from pipelens.sim.recording_programs import as_launched
@@ -49,7 +49,19 @@ def tune(
     machine = machine_of(ctx) if ctx and machine is None else load_machine("h100" if machine is None else machine)
     schedules = families.everything(problem, machine) if own is None else [own, *families.variations(own, problem)]
     result = rank(schedules, problem, machine, executor=executor, jobs=jobs, progress=progress)
+    result = replace(result, notes=tuple(_notes(asked, problem, own)))
     return _confirmed(result, confirm, ctx) if ctx else result
+
+
+def _notes(asked: Problem, launched: Problem, own: Schedule | None) -> Iterator[str]:
+    if launched.shape != asked.shape:
+        shape = ",".join(map(str, launched.shape))
+        yield f"With N = 1, the matrix A takes the place of the weights, so the kernel runs the shape {shape}."
+    try:
+        if own is not None:
+            own.require_race_free()
+    except ValueError as race:
+        yield f"WARNING: {race}\nOnly its variations that have no race are ranked."
 
 
 def _confirmed(result: Tuning, count: int, ctx: DeviceContext) -> Tuning:

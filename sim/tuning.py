@@ -71,9 +71,11 @@ class Tuning:
     candidates: Sequence[Candidate]
     """Best first, by simulated time."""
     refused: int
-    """How many more cannot serve the problem on the machine."""
+    """How many more cannot serve the problem on the machine, or have a race."""
     measured_on: str | None = None
     """The card that confirmed the first few."""
+    notes: Sequence[str] = ()
+    """What was ranked in place of what was asked, and why."""
 
     @property
     def best(self) -> Candidate:
@@ -113,6 +115,7 @@ class Tuning:
             "bound_us": self.candidates[0].prediction.bound_us,
             "ranked": len(self.candidates),
             "refused": self.refused,
+            "notes": list(self.notes),
             "measured_source": "live" if self.measured_on else None,
             "measured_on": self.measured_on,
             "best": self.candidates.index(self.best),
@@ -146,7 +149,8 @@ class Tuning:
         machine = self.machine.name + ("" if self.machine.calibrated else " (uncalibrated)")
         headings = ["", "schedule", "simulated us", *["measured us"] * bool(self.measured_on), "slower by", "why"]
         title = f"{len(self.candidates)} schedules for {self.problem}, simulated on {machine}"
-        title += f"; {self.refused} more do not fit" if self.refused else ""
+        title += f"; {self.refused} more do not fit or have a race" if self.refused else ""
+        yield from self.notes
         yield Table(title, headings, [self._row(place, each) for place, each in enumerate(self._top(top), 1)])
         if self.measured_on:
             yield f"The measured times are live, on {self.measured_on}. The winner is the fastest of them."

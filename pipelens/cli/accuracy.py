@@ -13,7 +13,7 @@ from pipelens.sim.recording import load_recording
 
 def command(
     recording: Annotated[
-        str, typer.Argument(metavar="[RECORDING]", help="A file that `pipelens bench` wrote, or a shipped recording.")
+        str, typer.Argument(metavar="RECORDING", help="A file that `pipelens bench` wrote, or a shipped recording.")
     ] = "h100-held-out",
     machine: Annotated[
         str | None, typer.Option(metavar="NAME|FILE", help="The machine to simulate.  [default: the recording's card]")

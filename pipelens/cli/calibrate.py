@@ -15,7 +15,9 @@ from pipelens.timeline.files import atomic_write
 
 def command(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The machine file to write, in TOML.")],
-    name: Annotated[str | None, typer.Option(help="What reports call the machine. By default, after the card.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="What reports call it. By default, after the card.")
+    ] = None,
     json: common.JsonOption = False,
 ) -> None:
     """Measure this GPU into a machine file."""

@@ -15,7 +15,7 @@ from pipelens.tuning import tune
 def command(
     schedule: Annotated[
         str | None,
-        typer.Argument(metavar="[SCHEDULE]", help="A built-in name or a file: vary only this body.  [default: all]"),
+        typer.Argument(metavar="SCHEDULE", help="A built-in name or a file: vary only this body.  [default: all]"),
     ] = None,
     shape: common.ShapeOption = common.DEFAULT_SHAPE,
     machine: Annotated[
@@ -34,7 +34,10 @@ def command(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the winner's time against depth.")] = None,
     json: common.JsonOption = False,
 ) -> None:
-    """Rank schedules, depths and tilings by simulation, and explain the winner. Needs no GPU but to confirm."""
+    """Rank schedules, depths and tilings by simulation.
+
+    It explains the winner, and needs a GPU only for --confirm.
+    """
     conditions = common.conditions_of(dtype, layout, pdl, constant_weights, weights_in_l2)
     common.require_outputs(plot)
     with dask_executor(dask) if dask else nullcontext() as executor, common.progress_bar("simulating") as progress:

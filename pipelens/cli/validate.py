@@ -68,7 +68,7 @@ def _kernel_of(text: str | None) -> Kernel:
     if path and name.isidentifier():
         function = load_from_file(Path(path), name)
         if not callable(function):
-            raise ValueError(f"{path}: `{name}` is a {type(function).__name__}: name a function")
+            raise ValueError(f"{path}: `{name}` has the type {type(function).__name__}: name a function")
         return function
     if text not in BUILTIN and not text.endswith(".py") and not Path(text).is_file():
         raise ValueError(

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -63,6 +64,19 @@ def test_a_script_needs_no_main_guard(tmp_path, result):
 def test_a_schedule_with_a_race_never_wins():
     with pytest.raises(ValueError, match="has a race"):
         tune(SHAPE, Schedule(ring().ops, ring().tiling, derive_sync=False), jobs=1)
+
+
+def test_a_race_in_the_given_schedule_is_reported_when_its_variations_have_none(result):
+    racy = tune((1, 256, 4096), Path(__file__).parents[2] / "examples" / "racy_ring.py", jobs=1)
+    assert "racy-ring has a race" in racy.text()
+    assert "wait(6)" in racy.to_dict()["notes"][0]
+    assert result.to_dict()["notes"] == []
+
+
+def test_a_single_column_is_ranked_as_the_exchanged_product_and_says_so(result):
+    column = tune((256, 1, 512), "ring", jobs=1)
+    assert ranking(column) == ranking(result)
+    assert "With N = 1" in column.text()
 
 
 @pytest.mark.gpu
