@@ -224,7 +224,7 @@ def _plain_log_ticks(axis: Axis) -> None:
 
 def _check_mapping(called: str, items: object, form: str, most: float = math.inf) -> None:
     if not isinstance(items, Mapping):
-        raise TypeError(f"{called} is a {type(items).__name__}; give a dict {form}")
+        raise TypeError(f"{called} has type {type(items).__name__}; give a dict {form}")
     _check_count(called, items, most)
 
 

@@ -42,7 +42,7 @@ def prepare_axes(ax: Axes | None, height_in: float, width_in: float = WIDTH_IN) 
     if ax is None:
         ax = _new_figure(width_in, height_in).add_subplot(axes_class=_NotebookAxes)
     elif not isinstance(ax, Axes):
-        raise TypeError(f"ax is a {type(ax).__name__}; give one matplotlib Axes, or None for a new figure")
+        raise TypeError(f"ax has type {type(ax).__name__}; give one matplotlib Axes, or None for a new figure")
     ax.spines[["top", "right"]].set_visible(False)
     ax.tick_params(labelsize=FONT_PT)
     ax.set_axisbelow(True)
@@ -54,7 +54,7 @@ def prepare_panels(figure: Figure | None, heights_in: Sequence[float], margin_in
     if figure is None:
         figure = _new_figure(WIDTH_IN, sum(heights_in) + margin_in)
     elif not isinstance(figure, Figure):
-        raise TypeError(f"figure is a {type(figure).__name__}; give a matplotlib Figure, or None for a new one")
+        raise TypeError(f"figure has type {type(figure).__name__}; give a matplotlib Figure, or None for a new one")
     elif figure.axes:
         raise ValueError(f"the figure already holds {len(figure.axes)} axes; give an empty one, or call clear() on it")
     elif figure.get_layout_engine() is None:
@@ -80,7 +80,9 @@ def save_figure(figure_or_axes: Figure | Axes, path: str | os.PathLike[str]) -> 
     check_figure_path(path)
     figure = figure_or_axes.figure.figure if isinstance(figure_or_axes, Axes) else figure_or_axes
     if not isinstance(figure, Figure):
-        raise TypeError(f"cannot save a {type(figure).__name__}; give the Figure or Axes that a plot function returned")
+        raise TypeError(
+            f"cannot save this {type(figure).__name__}; give the Figure or Axes that a plot function returned"
+        )
     # With no layout engine, nothing has made room for a legend outside the axes.
     crop = None if figure.get_layout_engine() else "tight"
     with atomic_write(path) as temporary:

@@ -133,7 +133,7 @@ def _plot_stack(timeline: Timeline, groups: list[list[Span]], figure: Figure | N
 
 def _check_type(timeline: Timeline) -> None:
     if not isinstance(timeline, Timeline):
-        raise TypeError(f"cannot plot a {type(timeline).__name__}; give a Timeline, such as a result's .timeline")
+        raise TypeError(f"cannot plot this {type(timeline).__name__}; give a Timeline, such as a result's .timeline")
 
 
 def _spans(timeline: Timeline, *, slots: bool) -> list[Span]:

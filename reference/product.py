@@ -55,7 +55,7 @@ def b_as_k_by_n(a: Array, b: Array, transpose_b: bool) -> Array:
 def require_matrix(label: str, operand: Array) -> None:
     """Refuse anything but a two-dimensional NumPy array of a supported type."""
     if not isinstance(operand, np.ndarray):
-        raise TypeError(f"{label} is a {type(operand).__name__}: the reference needs a NumPy array on the host")
+        raise TypeError(f"{label} has type {type(operand).__name__}: the reference needs a NumPy array on the host")
     if operand.ndim != 2:
         raise ValueError(f"{label} has shape {operand.shape}: reshape it to two dimensions")
     if operand.dtype not in DTYPES.values():

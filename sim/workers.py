@@ -83,6 +83,9 @@ def dask_executor(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ImportError:
-        raise RuntimeError("a Dask cluster needs pipelens's `dask` extra: run `uv sync --extra dask`") from None
+        raise RuntimeError(
+            "a Dask cluster needs pipelens's `dask` extra: "
+            "run `uv sync --extra dask` or `pip install '.[dask]'` in the checkout"
+        ) from None
     with Client(address, timeout=10, set_as_default=False) as client:
         yield client.get_executor(pure=False)

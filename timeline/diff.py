@@ -88,7 +88,7 @@ def compare_timelines(a: Timeline, b: Timeline) -> TimelineDiff:
     """Match the n-th span of each name in `a` with the n-th in `b`, in order of start and whatever their tracks."""
     for timeline in (a, b):
         if not isinstance(timeline, Timeline):
-            raise TypeError(f"cannot compare a {type(timeline).__name__}; give a Timeline, as Timeline.load returns")
+            raise TypeError(f"cannot compare this {type(timeline).__name__}; give a Timeline, as Timeline.load returns")
     named_a, named_b = _by_name(a), _by_name(b)
     offset_ns = b.start_ns - a.start_ns
     pairs: list[SpanPair] = []

@@ -18,7 +18,9 @@ def trace_epilogue(fn: Epilogue, m: int, n: int) -> TracedEpilogue:
     Raises TypeError for what cannot be traced, and ValueError for an index that can leave its array.
     """
     if not callable(fn):
-        raise TypeError(f"the epilogue is a {type(fn).__name__}: pass a function such as `lambda idx, value: value`")
+        raise TypeError(
+            f"the epilogue has type {type(fn).__name__}: pass a function such as `lambda idx, value: value`"
+        )
     tape = Tape((m, n))
 
     def as_memory(captured: Any) -> Memory | None:

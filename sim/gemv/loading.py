@@ -71,7 +71,7 @@ def _from_file(path: Path) -> Schedule | list[OpDesc]:
     if isinstance(found, list | tuple) and all(isinstance(op, OpDesc) for op in found):
         return list(found)
     raise ValueError(
-        f"{path}: `schedule` is a {type(found).__name__}: make it a Schedule, or the ops from PipelineBody.done()"
+        f"{path}: `schedule` has type {type(found).__name__}: make it a Schedule, or the ops from PipelineBody.done()"
     )
 
 

@@ -36,8 +36,8 @@ def explain(
     stalls = {cause: time / per_block for cause, time in longest_first if time / per_block >= _NANOSECOND}
     phases = {str(phase): outcome.tally.phases[phase] / per_block for phase in Phase if phase in outcome.tally.phases}
     facts = {
-        "blocks": f"{plan.blocks} of {plan.tiling.threads} threads, {plan.tiles} tiles each",
-        "occupancy": f"{footprint.resident} blocks an SM, limited by {footprint.limit}",
+        "blocks": f"{plan.blocks} of {plan.tiling.threads} threads; tiles per block: {plan.tiles}",
+        "occupancy": f"{footprint.resident} per SM, limited by {footprint.limit}",
         "waves": f"{plan.blocks / (footprint.resident * footprint.sms):.2f}",
         "a block takes": f"{plan.lds_bytes} bytes of LDS, and about {registers_per_thread(plan)} registers a thread",
     }

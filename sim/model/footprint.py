@@ -51,7 +51,7 @@ class Footprint:
         }
         limit = min(limits, key=limits.__getitem__)
         if not limits[limit]:
-            raise ValueError(f"an SM of {machine.name} has too few {limit} for one block of {plan.schedule}")
+            raise ValueError(f"an SM of {machine.name} lacks the {limit} for one block of {plan.schedule}")
         # The driver gives LDS as much as the most blocks that fit would take, in steps, and L1 gets the rest.
         carved = min(machine.lds.bytes, ceil_div(limits[limit] * per_block, _CARVING_BYTES) * _CARVING_BYTES)
         return cls(plan, machine, limits[limit], limit, machine.lds.with_l1_bytes - carved)

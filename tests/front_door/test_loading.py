@@ -56,8 +56,8 @@ def test_a_file_imports_its_neighbours_and_prints_to_stderr(capsys):
         (b"x = 1\nschedule = (\n", "line 2 is not valid Python"),
         ("schedule = 1".encode("utf-16"), "not valid Python in UTF-8"),
         (b"if __name__ == '__main__':\n    schedule = 1\n", "does not define `schedule`"),
-        (b"schedule = 'ring'\n", "`schedule` is a str"),
-        (b"schedule = [1]\n", "`schedule` is a list"),
+        (b"schedule = 'ring'\n", "`schedule` has type str"),
+        (b"schedule = [1]\n", "`schedule` has type list"),
     ],
 )
 def test_a_bad_file_names_its_fault(content, message):

@@ -32,7 +32,7 @@ def test_depth_takes_simulations_and_their_bound():
     simulated, bound = plot_depth(runs).lines
     assert simulated.get_xydata().tolist() == [[1, runs[1].time_us], [4, runs[4].time_us]]
     assert bound.get_ydata()[0] == runs[1].bound_us
-    with pytest.raises(TypeError, match="is a list; give a dict"):
+    with pytest.raises(TypeError, match="has type list; give a dict"):
         plot_depth(list(runs.values()))
 
 

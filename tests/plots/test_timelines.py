@@ -148,7 +148,7 @@ def test_a_timeline_of_no_length_has_an_axis():
 def test_nothing_to_draw_is_refused(plot):
     with pytest.raises(ValueError, match="the timeline has no"):
         plot(Timeline())
-    with pytest.raises(TypeError, match="cannot plot a str"):
+    with pytest.raises(TypeError, match="cannot plot this str"):
         plot("trace.json")
 
 

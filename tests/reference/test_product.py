@@ -54,7 +54,7 @@ ONES = np.ones((2, 3), np.float32)
         ((ONES, ONES[:, :2], True), ValueError, "the same K"),
         ((ONES[0], ONES.T), ValueError, r"A has shape \(3,\)"),
         ((ONES, np.ones((3, 2))), ValueError, "B has element type float64"),
-        ((ONES.tolist(), ONES), TypeError, "A is a list"),
+        ((ONES.tolist(), ONES), TypeError, "A has type list"),
         ((ONES, ONES.T, False, lambda idx, value: None), TypeError, "returned None"),
         ((ONES, ONES.T, False, lambda idx, value: ONES), ValueError, "one value per element"),
     ],
