@@ -19,11 +19,11 @@ from pipelens.gpu.measure import measure
 from pipelens.gpu.peers import has_torch, peers_for, time_peer
 from pipelens.gpu.timing import REPLAYS, Workbench
 from pipelens.gpu.variants import schedule_for
-from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.problem import Problem, as_launched
 from pipelens.sim.gemv.schedule import Schedule
 from pipelens.sim.machine import Machine
 from pipelens.sim.recording import FORMAT_VERSION, Case, Header, PeerTime, Recording
-from pipelens.sim.recording_programs import StoredProblem, StoredSchedule, as_launched, fingerprint
+from pipelens.sim.recording_programs import StoredProblem, StoredSchedule, fingerprint
 from pipelens.sim.recording_speeds import COMPILED, for_peers
 from pipelens.sim.recording_writer import RecordingWriter
 from pipelens.sim.suites import Trial

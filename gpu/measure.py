@@ -14,10 +14,9 @@ from pipelens.gpu.operands import Operands
 from pipelens.gpu.spans import LaunchSpans
 from pipelens.gpu.timing import Workbench, median, time_launches, time_replays
 from pipelens.sim.gemv.plan import Plan
-from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.problem import Problem, as_launched
 from pipelens.sim.gemv.schedule import Schedule
 from pipelens.sim.recording import MeasuredSpans, Measurement
-from pipelens.sim.recording_programs import as_launched
 from pipelens.timeline.model import Span
 
 _SPAN_RUNS = 5

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NoReturn
 
 from pipelens.comparison_result import Comparison
 from pipelens.comparison_validity import Validity, validate_on_gpu, validate_on_host
@@ -18,10 +17,8 @@ from pipelens.sim.machine import Machine, load_machine
 from pipelens.sim.pipeline.dependencies import Depth
 from pipelens.sim.recording import find_recorded
 from pipelens.sim.result import Simulation
-from pipelens.sim.simulator import place
 from pipelens.simulation import simulate_schedule
 
-_MOST_TILES_DRAWN = 20_000
 _NOT_TIMED = "A schedule that is not valid is not timed, so the simulation stands alone."
 
 
@@ -62,26 +59,13 @@ def compare(
         except NoGPUError as error:
             no_gpu = str(error)
     chosen = chosen or (machine_of(ctx) if ctx else load_machine("h100"))
-    simulation = _quick_simulation(loaded, problem, chosen)
+    simulation = simulate_schedule(loaded, problem, chosen)
     if simulation.race:
         return Comparison(simulation, Validity("the verifier", (simulation.race,)), notes=(_NOT_TIMED,))
     if ctx:
         return _live(simulation, loaded, problem, ctx)
     result = _recorded(simulation, loaded, problem, chosen)
     return replace(result, notes=(*result.notes, f"Nothing was measured live: {no_gpu}."))
-
-
-def _quick_simulation(schedule: Schedule, problem: Problem, machine: Machine) -> Simulation:
-    """A timeline is simulated tile by tile, so a long launch goes without one."""
-    simulation, footprint = simulate_schedule(schedule, problem, machine), place(schedule, problem, machine)
-    tiles = footprint.blocks_per_sm * footprint.plan.tiles
-
-    def refuse() -> NoReturn:
-        raise ValueError(
-            f"one SM runs {tiles:,} tiles, and compare draws at most {_MOST_TILES_DRAWN:,}: use a smaller shape"
-        )
-
-    return simulation if tiles <= _MOST_TILES_DRAWN else replace(simulation, draw=refuse)
 
 
 def _live(simulation: Simulation, schedule: Schedule, problem: Problem, ctx: DeviceContext) -> Comparison:

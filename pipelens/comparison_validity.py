@@ -14,9 +14,8 @@ from pipelens.reference.inputs import make_operands
 from pipelens.reference.interpreter import interpret
 from pipelens.reference.interpreter_warps import Timing
 from pipelens.sim.gemv.plan import ceil_div, make_plan
-from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.problem import Problem, as_launched
 from pipelens.sim.gemv.schedule import WARP, Schedule
-from pipelens.sim.recording_programs import as_launched
 
 _DATA = {"integers": "exact integers", "normal": "real values"}
 _TIMINGS: dict[str, Timing] = {"integers": "late", "normal": "random"}

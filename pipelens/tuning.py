@@ -13,11 +13,10 @@ from pipelens.gpu.measure import measure
 from pipelens.gpu.timing import Workbench
 from pipelens.sim.gemv import families
 from pipelens.sim.gemv.loading import ScheduleSpec, load_gemv_schedule
-from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.problem import Problem, as_launched
 from pipelens.sim.gemv.schedule import PDLLevel, Schedule
 from pipelens.sim.machine import Machine, load_machine
 from pipelens.sim.pipeline.ops import whole_number
-from pipelens.sim.recording_programs import as_launched
 from pipelens.sim.tuning import Tuning, rank
 from pipelens.sim.workers import Progress, no_progress
 

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from pipelens.reference.dtypes import Array, dtype_name
 from pipelens.reference.interpreter_warps import TIMINGS, Action, Kind, Timing, interleave
-from pipelens.reference.product import Epilogue, b_as_k_by_n, finish
+from pipelens.reference.product import Epilogue, b_as_k_by_n, finish, slices
 from pipelens.sim.gemv.ops import A, B
 from pipelens.sim.gemv.schedule import WARP, Tiling
 from pipelens.sim.pipeline.buffers import Space
@@ -57,7 +57,7 @@ def interpret(
         tiles = -(-len(range(k)[part]) // tiling.tile_k)
         actions = interleave(program, tiles, warps, timing, seed + rank)
         # Every block follows the same actions, so a chunk's blocks are simply more columns of the same buffers.
-        for rows, columns in product(_chunks(m, min(width, _CHUNK_ROWS_OF_A)), _chunks(n, width)):
+        for rows, columns in product(slices(m, min(width, _CHUNK_ROWS_OF_A)), slices(n, width)):
             with np.errstate(all="ignore"):
                 sums[rows, columns] += _Memory(program, tiling, a.T[part, rows], b[part, columns]).play(actions)
     return finish(sums, elementwise_lambda_fn, out_name)
@@ -127,10 +127,6 @@ def _tiled(operand: Array, tile_k: int) -> Array:
     tiles = np.zeros((-(-k // tile_k), tile_k, width), np.float32)
     flat = tiles.reshape(-1, width)
     transposed = abs(operand.strides[0]) < abs(operand.strides[1])
-    for columns in _chunks(width, _TRANSPOSE_ROWS if transposed else width):
+    for columns in slices(width, _TRANSPOSE_ROWS if transposed else width):
         flat[:k, columns] = operand[:, columns].astype(np.float32)
     return tiles
-
-
-def _chunks(size: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, size, step)]

@@ -68,10 +68,10 @@ def blocks(a: Array, b: Array) -> Iterator[tuple[tuple[slice, slice], Array, Arr
     k_is_contiguous = abs(b.strides[0]) <= abs(b.strides[1])
     step_k = max(1, min(k, _BLOCK_RUN if k_is_contiguous else _BLOCK_ELEMENTS // max(1, min(n, _BLOCK_RUN))))
     step = _BLOCK_ELEMENTS // step_k
-    for depth in _slices(k, step_k):
-        for rows in _slices(m, step):
+    for depth in slices(k, step_k):
+        for rows in slices(m, step):
             a_block = _widen(a[rows, depth])
-            for columns in _slices(n, step):
+            for columns in slices(n, step):
                 yield (rows, columns), a_block, _widen(b[depth, columns])
 
 
@@ -99,7 +99,8 @@ def element_indices(shape: tuple[int, ...]) -> tuple[Array, ...]:
     return tuple(np.indices(shape, np.int64))
 
 
-def _slices(size: int, step: int) -> Iterator[slice]:
+def slices(size: int, step: int) -> Iterator[slice]:
+    """Cut `size` items into runs of `step`."""
     return (slice(start, start + step) for start in range(0, size, step))
 
 

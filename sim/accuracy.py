@@ -120,7 +120,7 @@ class Accuracy:
         return as_text(self._parts(worst))
 
     def _parts(self, worst: int) -> Iterator[Part]:
-        machine = self.machine.name + ("" if self.machine.calibrated else " (uncalibrated)")
+        machine = self.machine.label
         yield f"{len(self.cases)} cases simulated on {machine}, against times {self.header.label}"
         if self.stale:
             yield f"WARNING: {self.stale} stale cases were left out: their programs have changed. Record them again."

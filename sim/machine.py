@@ -114,6 +114,11 @@ class Machine(_Section, frozen=True):
     dram: Dram
     launch: Launch
 
+    @property
+    def label(self) -> str:
+        """What reports and timelines call it."""
+        return self.name + ("" if self.calibrated else " (uncalibrated)")
+
 
 def machine_names() -> list[str]:
     """The machines that ship with pipelens."""

@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from pipelens.sim.gemv.ops import GemvOp
 from pipelens.sim.gemv.plan import make_plan
-from pipelens.sim.gemv.problem import VECTOR_BYTES, Problem
+from pipelens.sim.gemv.problem import VECTOR_BYTES, Problem, as_launched
 from pipelens.sim.gemv.schedule import PDLLevel, Schedule, Tiling
 from pipelens.sim.pipeline.buffers import Buffer, Space
 from pipelens.sim.pipeline.listing import listing
@@ -143,11 +143,6 @@ class StoredProblem(Stored, frozen=True):
         """The problem."""
         operands = *self.shape, *self.types, self.transpose_b
         return Problem(*operands, self.pdl_level, self.constant_weights, self.weights_in_l2, *self.alignments)
-
-
-def as_launched(problem: Problem) -> Problem:
-    """The problem that the kernel sees: with N = 1, the matrix A takes the place of the weights."""
-    return problem.exchanged() if problem.n == 1 < problem.m else problem
 
 
 def fingerprint(schedule: Schedule, problem: Problem) -> str:

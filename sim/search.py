@@ -7,7 +7,7 @@ from pipelens.sim.gemv.schedule import Schedule
 from pipelens.sim.machine import Machine
 from pipelens.sim.simulator import predict_us
 
-_TIE = 0.01
+TIE = 0.01
 """Kernels that keep DRAM busy differ by less than the simulator can tell, so the order of the candidates decides."""
 
 
@@ -22,4 +22,4 @@ def choose(candidates: Iterable[Schedule], problem: Problem, machine: Machine) -
     if not timed:
         raise refusal
     fastest = min(time for time, _ in timed)
-    return next(schedule for time, schedule in timed if time <= fastest * (1 + _TIE))
+    return next(schedule for time, schedule in timed if time <= fastest * (1 + TIE))

@@ -1,7 +1,7 @@
 """Simulates a GEMV schedule on a machine."""
 
 from pipelens.sim.gemv.limits import plan_within
-from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.gemv.problem import Problem, as_launched
 from pipelens.sim.gemv.schedule import Schedule
 from pipelens.sim.machine import Machine
 from pipelens.sim.model.drawing import draw_timeline
@@ -14,8 +14,7 @@ from pipelens.sim.result import Simulation
 
 def place(schedule: Schedule, problem: Problem, machine: Machine) -> Footprint:
     """Plan the launch on `machine`, or raise ValueError if the schedule cannot serve the problem there."""
-    problem = problem.exchanged() if problem.n == 1 < problem.m else problem
-    plan = plan_within(schedule, problem, machine.lds.bytes_per_block, machine.capability, machine.name)
+    plan = plan_within(schedule, as_launched(problem), machine.lds.bytes_per_block, machine.capability, machine.name)
     return Footprint.of(plan, machine)
 
 

@@ -16,12 +16,12 @@ from pipelens.sim.machine import Machine
 from pipelens.sim.recording_programs import StoredProblem, StoredSchedule, fingerprint
 from pipelens.sim.report import Part, Table, as_html, as_text
 from pipelens.sim.result import Simulation
+from pipelens.sim.search import TIE
 from pipelens.sim.simulator import predict_us, simulate_gemv
 from pipelens.sim.workers import Progress, map_on, no_progress
 
 RESULT_VERSION = 1
 _SHOWN = 10
-_TIE = 0.01
 _DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
@@ -98,8 +98,8 @@ class Tuning:
         first, own = self.candidates[0].prediction, candidate.prediction
         if candidate is self.candidates[0]:
             return f"limited by {own.bottleneck}"
-        if own.time_us <= (1 + _TIE) * first.time_us:
-            return f"a tie, within {_TIE:.0%}"
+        if own.time_us <= (1 + TIE) * first.time_us:
+            return f"a tie, within {TIE:.0%}"
         if own.bottleneck != first.bottleneck:
             return f"limited by {own.bottleneck} instead"
         cause = max(own.shares_us, key=lambda cause: own.shares_us[cause] - first.shares_us.get(cause, 0))
@@ -146,7 +146,7 @@ class Tuning:
         return [c for place, c in enumerate(self.candidates) if top is None or place < top or c.measured_us]
 
     def _parts(self, top: int) -> Iterator[Part]:
-        machine = self.machine.name + ("" if self.machine.calibrated else " (uncalibrated)")
+        machine = self.machine.label
         headings = ["", "schedule", "simulated us", *["measured us"] * bool(self.measured_on), "slower by", "why"]
         title = f"{len(self.candidates)} schedules for {self.problem}, simulated on {machine}"
         title += f"; {self.refused} more do not fit or have a race" if self.refused else ""

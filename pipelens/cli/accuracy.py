@@ -37,12 +37,9 @@ def command(
 
 
 def _draw(result: Accuracy, plot: Path) -> None:
-    from pipelens.plots import plot_accuracy, save_figure
-    from pipelens.plots.text import FONT_PT, LITERAL
+    from pipelens.plots import plot_accuracy
 
     families = result.families.items()
     ax = plot_accuracy({name: [(case.measured_us, case.predicted_us) for case in cases] for name, cases in families})
     title = f"simulated on {result.machine.name}, against times {result.header.label}"
-    ax.set_title(title, loc="left", fontsize=FONT_PT, **LITERAL)
-    save_figure(ax, plot)
-    common.note(f"Wrote {plot}")
+    common.save_chart(ax, title, plot)

@@ -81,12 +81,9 @@ def _record(
 
 
 def _draw(result: SpeedReport, plot: Path) -> None:
-    from pipelens.plots import plot_speedups, save_figure
+    from pipelens.plots import plot_speedups
     from pipelens.plots.colors import SERIES
-    from pipelens.plots.text import FONT_PT, LITERAL
 
     shapes, series, baseline = result.speedups(len(SERIES))
     ax = plot_speedups(shapes, series, baseline=baseline)
-    ax.set_title(result.recording.header.label, loc="left", fontsize=FONT_PT, **LITERAL)
-    save_figure(ax, plot)
-    common.note(f"Wrote {plot}")
+    common.save_chart(ax, result.recording.header.label, plot)

@@ -1,11 +1,11 @@
 """What the commands share: options, the error boundary, and ways to print."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, ParamSpec
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
 
 import msgspec
 import typer
@@ -14,11 +14,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from pipelens.sim.gemv.builtin import BUILTIN
 from pipelens.sim.gemv.ops import A, B
-from pipelens.sim.gemv.problem import ELEMENT_BYTES, Problem
+from pipelens.sim.gemv.problem import ELEMENT_BYTES
 from pipelens.sim.gemv.schedule import PDLLevel
 from pipelens.sim.pipeline.dependencies import Depth
-from pipelens.sim.report import Table
 from pipelens.timeline.files import atomic_write
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 P = ParamSpec("P")
 
@@ -63,18 +65,6 @@ WeightsInL2Option = Annotated[
     bool, typer.Option("--weights-in-l2", help="Every launch reads the same weights, which stay in L2 if they fit.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
-
-
-def problem_of(
-    shape: str,
-    dtype: str = "bf16",
-    layout: str = "nk",
-    pdl: str = "off",
-    constant_weights: bool = False,
-    weights_in_l2: bool = False,
-) -> Problem:
-    """The problem that the shared options describe."""
-    return Problem.of(shape, **conditions_of(dtype, layout, pdl, constant_weights, weights_in_l2))
 
 
 def conditions_of(dtype: str, layout: str, pdl: str, constant_weights: bool, weights_in_l2: bool) -> dict[str, Any]:
@@ -161,14 +151,19 @@ def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
+def save_chart(ax: "Axes", title: str, path: Path) -> None:
+    """Title a chart, write it, and say so."""
+    from pipelens.plots import save_figure
+    from pipelens.plots.text import FONT_PT, LITERAL
+
+    ax.set_title(title, loc="left", fontsize=FONT_PT, **LITERAL)
+    save_figure(ax, path)
+    note(f"Wrote {path}")
+
+
 def print_json(fields: Mapping[str, Any]) -> None:
     """Print strict JSON, in which a number that is not finite is null."""
     typer.echo(msgspec.json.format(msgspec.json.encode(fields)))
-
-
-def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a table, whose texts are never markup. Columns of numbers are set to the right."""
-    print(Table(title, headings, list(rows)))
 
 
 @contextmanager

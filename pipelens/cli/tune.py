@@ -53,13 +53,10 @@ def command(
 
 
 def _draw(result: Tuning, plot: Path) -> None:
-    from pipelens.plots import plot_depth, save_figure
-    from pipelens.plots.text import FONT_PT, LITERAL
+    from pipelens.plots import plot_depth
 
     best = result.best
     measured = {max(best.schedule.depth.values()): best.measured_us} if best.measured_us else None
     ax = plot_depth(result.time_by_depth(), measured, bound_us=best.prediction.bound_us)
     title = f"{best.schedule.name} {best.schedule.tiling}\n{result.problem}, on {result.machine.name}"
-    ax.set_title(title, loc="left", fontsize=FONT_PT, **LITERAL)
-    save_figure(ax, plot)
-    common.note(f"Wrote {plot}")
+    common.save_chart(ax, title, plot)

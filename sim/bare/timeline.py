@@ -63,8 +63,7 @@ def draw_run(run: BodyRun, machine: Machine, traffic: Sequence[Traffic]) -> Time
         total("LDS traffic", lambda moved: moved.lds_read_bytes + moved.lds_write_bytes),
         total("register traffic", lambda moved: moved.register_bytes),
     ]
-    label = f"simulated on {machine.name}" + ("" if machine.calibrated else " (uncalibrated)")
-    return Timeline(spans, counters if any(op.nbytes for op in ops) else (), {"label": label})
+    return Timeline(spans, counters if any(op.nbytes for op in ops) else (), {"label": f"simulated on {machine.label}"})
 
 
 def _slot_states(run: BodyRun) -> Iterator[tuple[str, str, float, float]]:

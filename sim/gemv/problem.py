@@ -123,3 +123,8 @@ class Problem:
             "weights in L2" if self.weights_in_l2 else "",
         ]
         return ", ".join(filter(None, notes))
+
+
+def as_launched(problem: Problem) -> Problem:
+    """The problem that the kernel sees: with N = 1, the matrix A takes the place of the weights."""
+    return problem.exchanged() if problem.n == 1 < problem.m else problem

@@ -42,9 +42,7 @@ def draw_timeline(footprint: Footprint, costs: Costs) -> Timeline:
     first = min(log, key=lambda happening: happening.start).slot
     detailed = [happening for happening in log if happening.slot == first]
     spans += [*drawing.stalls(detailed), *drawing.ops(detailed), *drawing.slots(detailed)]
-    machine = footprint.machine
-    label = f"simulated on {machine.name}" + ("" if machine.calibrated else " (uncalibrated)")
-    return Timeline(spans, list(drawing.counters(log)), {"label": label})
+    return Timeline(spans, list(drawing.counters(log)), {"label": f"simulated on {footprint.machine.label}"})
 
 
 class _Drawing:

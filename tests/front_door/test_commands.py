@@ -10,6 +10,7 @@ import pipelens
 from pipelens import Span, Timeline
 from pipelens.cli import calibrate, common
 from pipelens.sim.machine import load_machine
+from pipelens.sim.report import Table
 from support.commands import EXAMPLES, refusal, run, run_json
 
 RING = (EXAMPLES / "design_ring.py").read_text()
@@ -89,7 +90,7 @@ def test_bad_input_is_refused_and_nothing_is_written(command, arguments, message
 def test_json_is_strict_and_tables_are_literal(capsys):
     common.print_json({"x": float("nan")})
     assert json.loads(capsys.readouterr().out) == {"x": None}
-    common.print_table("[b]", ["[/i]"], [["[red]:smile:"]])
+    print(Table("[b]", ["[/i]"], [["[red]:smile:"]]))
     assert capsys.readouterr().out.split() == ["[b]", "[/i]", "[red]:smile:"]
 
 

@@ -1,8 +1,8 @@
 from collections import defaultdict
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from pipelens.sim.bare.model import simulate_body
 from pipelens.sim.gemv.builtin import BUILTIN
@@ -13,14 +13,16 @@ from pipelens.sim.pipeline.ops import OpDesc, ResourceKind
 from pipelens.sim.result import Traffic
 from support.bare_bodies import FRAG, LOAD, STORE, chain, example
 
+H100 = load_machine("h100")
 # A cycle is a nanosecond, and an SM's share of DRAM is 10 bytes a cycle.
-PAPER = SimpleNamespace(
+PAPER = replace(
+    H100,
     name="paper",
     calibrated=False,
-    sm=SimpleNamespace(count=2, clock_ghz=1.0),
-    dram=SimpleNamespace(bandwidth_gb_s=20.0),
-    lds=SimpleNamespace(bytes_per_cycle=100),
-    launch=SimpleNamespace(gap_ns=1000),
+    sm=replace(H100.sm, count=2, clock_ghz=1.0),
+    dram=replace(H100.dram, bandwidth_gb_s=20.0),
+    lds=replace(H100.lds, bytes_per_cycle=100),
+    launch=replace(H100.launch, gap_ns=1000),
 )
 
 
