@@ -1,0 +1,154 @@
+"""An SM's units, the start of a launch and the fast mode, on machines where only one thing takes time."""
+
+import pytest
+from msgspec import structs
+
+from pipelens import GemvOp, PDLLevel, Tiling
+from pipelens.sim.gemv.builtin import bulk_ring, direct, ring
+from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.machine import L2, Dram, Launch, load_machine
+from pipelens.sim.model import machine_code
+from pipelens.sim.model.contention import mean_queues
+from pipelens.sim.model.script import Work
+from pipelens.sim.pipeline.program import Phase
+from pipelens.sim.simulator import place, predict_us, simulate_gemv
+
+H100 = load_machine("h100")
+ENDLESS = 1e9
+TILING = Tiling(rows=8, threads=128, tile_k=256)  # one crew
+GAP, PDL_GAP, PDL_START, DRAM = 2000.0, 500.0, 300.0, 1000.0
+
+
+def all_of(section, value, **others):
+    return section(**dict.fromkeys(section.__struct_fields__, value) | others)
+
+
+def machine_with(**changes):
+    """One SM, on which nothing takes time but DRAM's latency and the launch gaps. `changes` are by section."""
+    clocks = {"clock_ghz": ENDLESS, "mma_clock_ghz": ENDLESS, "instructions_per_cycle": 4.0}
+    widths = {name: ENDLESS for name in L2.__struct_fields__ if name.endswith("_gb_s")}
+    sections = {
+        "sm": structs.replace(H100.sm, count=1, **clocks),
+        "l2": all_of(L2, 0.0, bytes=2**26, sm_in_flight_bytes=2**30, **widths),
+        "dram": all_of(Dram, 0.0, bandwidth_gb_s=ENDLESS, latency_ns=DRAM),
+        "launch": all_of(Launch, 0, gap_ns=GAP, pdl_gap_ns=PDL_GAP, pdl_start_ns=PDL_START, cluster_sms=1),
+    }
+    changed = {name: structs.replace(section, **changes.get(name, {})) for name, section in sections.items()}
+    return structs.replace(H100, **changed)
+
+
+def time_ns(schedule, shape, machine, **options):
+    return 1e3 * predict_us(schedule, Problem.of(shape, **options), machine)
+
+
+def queues(blocks, resident=32, refill_ns=0.0, threads=128, tiles=1):
+    """Of crews that live for 100 ns, in which they take the first unit for 30 and the second for 10."""
+    machine = machine_with(sm={"blocks": resident}, launch={"refill_ns": refill_ns})
+    footprint = place(direct(Tiling(8, threads, 256)), Problem.of((1, 8 * blocks, 256 * tiles)), machine)
+    script = [Phase.PROLOGUE, Work(latency=100.0, busy=[30.0, 10.0, 0.0, 0.0])]
+    return mean_queues(footprint, script, [(1, blocks)])
+
+
+def test_a_lone_block_finds_no_queue():
+    assert queues(blocks=1) == [0, 0, 0, 0]
+
+
+def test_one_of_two_users_finds_the_other_for_the_share_of_its_life_that_it_is_there():
+    assert queues(blocks=2) == pytest.approx([30 / 100, 10 / 100, 0, 0])
+
+
+def test_a_block_that_is_being_replaced_is_in_no_queue():
+    assert queues(blocks=6, resident=2, refill_ns=100.0) == pytest.approx([30 / 200, 10 / 200, 0, 0])
+
+
+def test_three_users_queue_as_the_product_form_says():
+    # The two others are in a state with a weight of 60^away / away! * 30^first * 10^second.
+    weights = {(0, 0): 1800, (1, 0): 1800, (0, 1): 600, (2, 0): 900, (1, 1): 300, (0, 2): 100}
+    means = [sum(state[unit] * weight for state, weight in weights.items()) / 5500 for unit in (0, 1)]
+    assert queues(blocks=3) == pytest.approx([*means, 0, 0])
+
+
+def test_the_crews_of_a_block_meet_by_chance_only_if_they_drift_apart():
+    assert queues(blocks=1, threads=256) == [0, 0, 0, 0]
+    assert queues(blocks=1, threads=256, tiles=4) == pytest.approx([30 / 100, 10 / 100, 0, 0])
+
+
+def test_crews_that_are_in_step_queue_as_one_user():
+    # The other block's two crews are at the units for 2 * 30 and 2 * 10 ns, and away for 60.
+    assert queues(blocks=2, threads=256) == pytest.approx([60 / 140, 20 / 140, 0, 0])
+
+
+@pytest.mark.parametrize(("compute", "slowdowns"), [(GemvOp.FMA, (2, 1)), (GemvOp.MMA, (1, 2))])
+def test_only_kernels_that_use_tensor_cores_run_at_their_clock(compute, slowdowns):
+    def running_ns(clock, mma_clock):
+        machine = machine_with(sm={"clock_ghz": clock, "mma_clock_ghz": mma_clock}, dram={"latency_ns": 1e-6})
+        return time_ns(ring(Tiling(16, 128, 256), 2, compute), (1, 16, 1024), machine) - GAP
+
+    both_fast = running_ns(2.0, 2.0)
+    assert (running_ns(1.0, 2.0) / both_fast, running_ns(2.0, 1.0) / both_fast) == pytest.approx(slowdowns, rel=1e-4)
+
+
+@pytest.mark.parametrize("sms", [1, 4])
+@pytest.mark.parametrize(("ready", "late"), [(0, 8), (1, 7), (3, 5), (7, 1), (8, 0), (100, 0)])
+def test_ready_blocks_do_not_wait_for_the_dispatcher(sms, ready, late):
+    machine = machine_with(sm={"count": sms}, launch={"block_ns": 100.0, "ready_blocks": ready})
+    assert time_ns(direct(TILING), (1, 8 * 8, 256), machine) == pytest.approx(GAP + late * 100 + DRAM)
+
+
+def test_set_up_hides_before_the_pdl_wait():
+    def took(level, wait_ns):
+        """The wait returns `wait_ns` after the kernel starts. A cycle is a nanosecond."""
+        machine = machine_with(sm={"clock_ghz": 1.0}, launch={"pdl_gap_ns": PDL_START + wait_ns})
+        return time_ns(direct(TILING), (1, 8, 256), machine, pdl_level=level)
+
+    set_up = machine_code.SET_UP.cycles
+    hidden = set_up + machine_code.BEFORE_WAIT.cycles
+    after_set_up = took(PDLLevel.OFF, 0) - GAP - set_up
+    assert took(PDLLevel.ON, 1000) == pytest.approx(PDL_START + 1000 + after_set_up)
+    assert took(PDLLevel.ON, hidden / 2) == pytest.approx(PDL_START + hidden + after_set_up)
+
+
+@pytest.mark.parametrize(
+    ("limits", "tile_ns"),
+    [
+        # A tile is nine lines of 512 bytes: eight of B, and one of A.
+        ({"bulk_engine_ns": 1000.0}, 9 * 1000),
+        ({"bulk_bandwidth_gb_s": 0.25}, 9 * 2048),
+        ({"bulk_engine_ns": 1000.0, "bulk_bandwidth_gb_s": 0.25}, 9 * 2048),
+        ({"bulk_engine_ns": 3000.0, "bulk_bandwidth_gb_s": 0.25}, 9 * 3000),
+        # Each of the four warps issues two lines of B, and one of them also issues A's.
+        ({"bulk_line_ns": 1000.0}, 3 * 1000),
+    ],
+    ids=str,
+)
+def test_bulk_copies_go_at_the_pace_of_the_tightest_limit(limits, tile_ns):
+    short, long = (time_ns(bulk_ring(TILING), (1, 8, 256 * tiles), machine_with(l2=limits)) for tiles in (8, 12))
+    assert (long - short) / 4 == pytest.approx(tile_ns)
+
+
+def test_the_blocks_of_an_sm_share_its_copy_engine():
+    machine = machine_with(l2={"bulk_engine_ns": 1000.0})
+    result = simulate_gemv(bulk_ring(TILING), Problem.of((1, 3 * 8, 12 * 256)), machine)
+    assert result.time_us == pytest.approx(3 * 12 * 9, rel=0.02)
+    assert result.bottleneck == "the copy engine"
+
+
+@pytest.mark.parametrize(("depth", "tiles"), [(1, 100_000), (3, 99_999), (3, 100_000), (4, 100_002)])
+@pytest.mark.parametrize("waves", [1, 1001])
+def test_the_fast_mode_extends_steps_and_waves_exactly(depth, tiles, waves):
+    machine = machine_with(sm={"count": 4, "blocks": 2}, launch={"refill_ns": 250.0})
+    round_trips = -(-tiles // depth)
+    expected = GAP + waves * round_trips * DRAM + (waves - 1) * 250
+    assert time_ns(ring(TILING, depth), (1, 8 * 8 * waves, 256 * tiles), machine) == pytest.approx(expected)
+
+
+def test_the_fast_mode_extends_phases_and_stalls_too():
+    result = simulate_gemv(ring(TILING, 1), Problem.of((1, 8 * 500, 256 * 1000)), machine_with(sm={"blocks": 1}))
+    assert result.stalls_us == pytest.approx({"DRAM": 1000})
+    assert sum(result.phases_us.values()) == pytest.approx(1000)
+
+
+def test_the_fast_mode_extends_a_launch_that_bandwidth_limits():
+    n, k = 8 * 4000, 256 * 1000
+    machine = machine_with(sm={"count": 4}, dram={"bandwidth_gb_s": 2.0})
+    assert time_ns(ring(TILING), (1, n, k), machine) == pytest.approx(2 * (n + 1) * k / 2.0, rel=1e-3)
