@@ -101,22 +101,22 @@ class _Lab:
         return _slope(counts, times)
 
     def sm(self) -> Sm:
-        one_warp, _ = self.loop("multiply_adds", 1)
         all_warps, clock_ghz = self.loop("multiply_adds", 32)
+        one_mma, mma_clock_ghz = self.loop("tensor_multiplies", 1)
         warps = [1, 4, 8, 16, 32]
         barrier = statistics.linear_regression(warps, [self.loop("barriers", count)[0] for count in warps])
         return Sm(
             count=self.sms,
             clock_ghz=clock_ghz,
+            mma_clock_ghz=mma_clock_ghz,
             threads=self.device.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
             blocks=self.device.attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
             registers=self.device.attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
             instructions_per_cycle=32 * 16 / all_warps,
-            alu_latency_cycles=one_warp / 16,
             shuffle_cycles=self.loop("shuffles", 1)[0],
             barrier_cycles=barrier.intercept,
             barrier_cycles_per_warp=barrier.slope,
-            mma_latency_cycles=self.loop("tensor_multiplies", 1)[0],
+            mma_latency_cycles=one_mma,
             mma_per_cycle=32 / self.loop("tensor_multiplies", 32)[0],
         )
 
@@ -140,24 +140,35 @@ class _Lab:
         size, few, batch = self.device.attribute("L2_CACHE_SIZE"), self.sms // 8, 8 * 32 * 4 * _VECTOR
         one_load = self.round_ns("kept_rounds_1", few, 1, 32, size // 32)
         chip = {part: self.round_ns("kept_rounds_4", 4 * self.sms, 8, part, 2 * size // 3) for part in (256, 2)}
-        alone = [self.round_ns("kept_rounds_4", few, warps, 256, size // 3) for warps in (8, 32)]
-        bulk = dict.fromkeys([(1, 1), (1, 16), (8, 16), (8, 32)], one_load)
-        if self.device.capability >= HOPPER:
-            bulk = {
-                (warps, lines): self.round_ns("bulk_rounds", few, warps, lines, warps * size // 32)
-                for warps, lines in bulk
-            }
+        port, hopper = self.stream_gb_s(1, size // 8), self.device.capability >= HOPPER
+        cuts = (1, 1, 128), (1, 16, 128), (8, 16, 128), (8, 32, 128), (1, 1, 4096), (1, 1, 32768)
+        one, more, shared, most, long, longest = (self.bulk_ns(*cut) if hopper else one_load for cut in cuts)
         return L2(
             bytes=size,
             latency_ns=one_load - loop_ns,
             bandwidth_gb_s=4 * self.sms * batch / chip[256],
             request_bytes=2 * _VECTOR * chip[2] / chip[256],
-            sm_bandwidth_gb_s=1 / _slope([batch, 4 * batch], alone),
+            shared_bandwidth_gb_s=self.sms * self.stream_gb_s(self.sms, size // 8),
+            sm_bandwidth_gb_s=port,
             sm_in_flight_bytes=self.in_flight_bytes(),
-            bulk_ns=bulk[1, 1] - one_load,
-            bulk_line_ns=_slope([1, 16], [bulk[1, 1], bulk[1, 16]]),
-            bulk_engine_ns=_slope([8 * 16, 8 * 32], [bulk[8, 16], bulk[8, 32]]),
+            bulk_ns=one - one_load,
+            bulk_line_ns=_slope([1, 16], [one, more]),
+            bulk_engine_ns=_slope([8 * 16, 8 * 32], [shared, most]),
+            bulk_bandwidth_gb_s=1 / _slope([4096, 32768], [long, longest]) if hopper else port,
         )
+
+    def bulk_ns(self, warps: int, lines: int, line_bytes: int) -> float:
+        """How long a warp waits for so many lines from L2, on each of a few SMs."""
+        copy = partial(probe, self.ctx, "bulk_rounds", self.sms // 8, 32 * warps, out=self.out, data=self.data)
+        counts = [8, 24]
+        launches = (copy(rounds=rounds, segment=lines, vectors=line_bytes // _VECTOR) for rounds in counts)
+        return _slope(counts, [self.time_ns([launch] * 16) for launch in launches])
+
+    def stream_gb_s(self, blocks: int, size: int) -> float:
+        """What each of so many SMs receives, when all read the same `size` bytes from L2."""
+        sizes, batch = [size // 2, size], 4 * 1024 * _VECTOR
+        read = partial(probe, self.ctx, "stream", blocks, 1024, out=self.out, data=self.data, segment=0)
+        return 1 / _slope(sizes, [self.time_ns([read(rounds=part // batch)] * 8) for part in sizes])
 
     def in_flight_bytes(self) -> int:
         """With every SM flooding DRAM, the bytes that are still outstanding when an SM has issued its last copy."""
@@ -222,14 +233,16 @@ class _Lab:
             times = [interval(waves * (sm.threads // 1024), 32, entry=entry) for waves in (8, 32)]
             return _slope([8, 32], times) - 32 * warp_ns
 
-        gap = least - self.sms * block_ns - warp_ns
+        gap = least - warp_ns
+        ready = max(0, round(32 * self.sms - (interval(32, 1) - least) / block_ns))
         if self.device.capability < HOPPER:
-            return Launch(gap, block_ns, warp_ns, refill("launch"), 0.0, 0.0, self.sms, gap, gap, block_ns)
+            return Launch(gap, ready, block_ns, warp_ns, refill("launch"), 0.0, 0.0, self.sms, gap, gap, block_ns)
         chained = Mode.WAIT | Mode.RELEASE_FIRST
         pdl_block_ns, spin = per_block(chained), interval(1, 1, Mode.SPIN) - least
         cluster_ns = interval(1, 1, entry="launch_cluster") - least
         return Launch(
             gap_ns=gap,
+            ready_blocks=ready,
             block_ns=block_ns,
             warp_ns=warp_ns,
             refill_ns=refill("launch"),
@@ -237,6 +250,6 @@ class _Lab:
             cluster_refill_ns=refill("launch_cluster") - cluster_ns,
             cluster_sms=sms_for_clusters(self.ctx),
             pdl_gap_ns=interval(1, 1, chained | Mode.SPIN) - spin,
-            pdl_start_ns=interval(1, 1, chained | Mode.SPIN_FIRST) - spin - self.sms * pdl_block_ns - warp_ns,
+            pdl_start_ns=interval(1, 1, chained | Mode.SPIN_FIRST) - spin - warp_ns,
             pdl_block_ns=pdl_block_ns,
         )

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from math import lcm
 
 from pipelens.sim.gemv.ops import A, B, GemvOp
 from pipelens.sim.gemv.plan import Plan
@@ -35,6 +34,8 @@ PHASES = tuple(Phase)
 SPAN_MARKS = 6
 
 _MAX_UNROLL = 256
+_FEW_BLOCKS = 256
+"""A grid this small has a record from every block."""
 _GEMV_HEADERS = ("types.cuh", "memory.cuh", "operand.cuh", "threads.cuh", "block.cuh")
 _NAMES = {A: "a", B: "b"}
 _PLAIN = {
@@ -91,11 +92,9 @@ def _shape(plan: Plan) -> Iterator[str]:
     yield "  " + _constants(GROUPS=layout.groups, LANES=layout.lanes, PARTS=layout.parts, PASSES=layout.passes)
     yield "  " + _constants(RUN=layout.run, OWN_ROWS=layout.own_rows, OWN_M=layout.own_m)
     for channel, operand in enumerate(plan.operands):
-        idle_threads = channel == B and layout.groups * layout.own_rows != operand.outer
-        ragged = idle_threads or operand.extent % operand.outer != 0
         yield f"  struct {_NAMES[channel].upper()} {{"
         yield f"    using Type = {operand.dtype};"
-        yield "    " + _constants(OUTER=operand.outer, RAGGED=ragged, K_CONTIGUOUS=operand.k_contiguous)
+        yield "    " + _constants(OUTER=operand.outer, RAGGED=plan.ragged(channel), K_CONTIGUOUS=operand.k_contiguous)
         yield "    " + _constants(WEIGHTS=channel == B, WHOLE_SECTORS=operand.whole_sectors)
         yield "    " + _constants(PIECE=operand.piece_bytes, PITCH=operand.pitch_bytes)
         yield "    " + _constants(VECTOR=operand.vector, VECTORS=operand.vectors)
@@ -124,7 +123,8 @@ class _Writer:
     def declarations(self) -> Iterator[str]:
         if self.spans:
             yield f"__shared__ pipelens::SpanStore<{SPAN_MARKS}> span_store;"
-            yield "pipelens::Spans spans(span_store);"
+            sampled = "" if self.plan.blocks <= _FEW_BLOCKS else f", pipelens::in_sample({blocks_wanted(self.plan)})"
+            yield f"pipelens::Spans spans(span_store{sampled});"
             yield f"spans.begin({PHASES.index(Phase.PROLOGUE)});"
         offsets = self.plan.lds_offsets
         yield "extern __shared__ __align__(128) char lds[];"
@@ -166,11 +166,10 @@ class _Writer:
             yield f"spans.next({PHASES.index(phase)});"
 
     def loop(self, count: int) -> Iterator[str]:
-        # Registers cannot be indexed at run time, so the loop is unrolled until their slots come round.
-        unroll = lcm(*(copies for buffer, copies in self.program.copies.items() if buffer.space is not Space.LDS))
+        unroll = self.plan.unroll
         if min(unroll, count) > _MAX_UNROLL:
             raise ValueError(f"the register depths repeat only every {unroll} steps: make one divide the other")
-        looped = count - count % unroll if self.plan.tiles > 1 else 0
+        looped = self.plan.looped_steps(self.plan.tiles)
         if looped:
             # A compiler that knew the count would unroll further, and run loads further ahead than the program says.
             yield "u32 s = 0;"

@@ -36,7 +36,7 @@ class KernelSpans:
 
     def timeline(self) -> Timeline:
         """Wait for the launch, and return every SM's spans on the clock of `Range`."""
-        launch = read_launch(self)
+        launch = decode(self._ctx.to_host(self._buffer), self._names)
         origin = launch.timer_origin_ns + timer_offset_ns(self._ctx)
         sms = np.unique(launch.records["sm"]).tolist()
         return Timeline([span for sm in sms for span in launch.on_sm(sm, origin, f"SM {sm} blocks")])
@@ -48,8 +48,15 @@ class KernelSpans:
 
 
 def read_launch(spans: KernelSpans) -> LaunchSpans:
-    """Wait for the launch, and decode its records."""
-    return decode(spans._ctx.to_host(spans._buffer), spans._names)
+    """Wait for a generated kernel, and decode the records of the blocks that were in its sample."""
+    records = spans._ctx.to_host(spans._buffer)
+    return decode(records[records["capacity"] != 0], spans._names)
+
+
+def clear(spans: KernelSpans) -> None:
+    """Forget the last launch, since the next one samples other blocks."""
+    view = device_view(spans._buffer)
+    device_of(spans._ctx).upload(view.pointer, np.zeros(view.shape, view.dtype), spans._ctx.stream)
 
 
 def timer_offset_ns(ctx: DeviceContext) -> int:

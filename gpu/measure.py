@@ -8,7 +8,7 @@ import numpy as np
 
 from pipelens.gpu.codegen import PHASES, SPAN_MARKS, generate
 from pipelens.gpu.context import device_of
-from pipelens.gpu.kernel_spans import KernelSpans, read_launch
+from pipelens.gpu.kernel_spans import KernelSpans, clear, read_launch
 from pipelens.gpu.launch import CompiledPlan, plan_on
 from pipelens.gpu.operands import Operands
 from pipelens.gpu.spans import LaunchSpans
@@ -20,6 +20,7 @@ from pipelens.sim.recording import MeasuredSpans, Measurement
 from pipelens.timeline.model import Span
 
 _SPAN_RUNS = 5
+_AVERAGED_BLOCKS = 400
 
 
 def measure(bench: Workbench, schedule: Schedule, problem: Problem, *, spans: bool = False) -> Measurement:
@@ -52,8 +53,9 @@ def _measure_spans(bench: Workbench, plan: Plan, rotation: Sequence[Operands]) -
     bench.poison_output(plan.problem)
     with graph_of(device_of(ctx), launches, ctx.stream) as replay:
         times = time_replays(ctx, replay, len(launches))
-        runs = [read_launch(last)]
-        while len(runs) < _SPAN_RUNS:
+        runs = []
+        for _ in range(_SPAN_RUNS):
+            clear(last)
             replay()
             runs.append(read_launch(last))
     bench.require_right_output(plan.problem, rotation[-1], f"{plan.schedule}, with spans,")
@@ -63,20 +65,27 @@ def _measure_spans(bench: Workbench, plan: Plan, rotation: Sequence[Operands]) -
 def summarise(runs: Sequence[LaunchSpans], time_us: float) -> MeasuredSpans:
     """Several launches of one kernel, whose interval is `time_us`. The one of middle length gives the timeline."""
     runs = sorted(runs, key=lambda run: run.ends_ns.max())
-    on_busiest = [run.on_sm(run.busiest_sm, 0, "slot") for run in runs]
-    typical = len(runs) // 2
-    means = {
-        name: [fmean(span.duration_ns for span in spans if span.name == name) / 1e3 for spans in on_busiest]
-        for name in dict.fromkeys(str(span.name) for span in on_busiest[typical])
-    }
+    typical, each = runs[len(runs) // 2], list(map(_mean_phases_us, runs))
+    means = {name: [run[name] for run in each] for name in each[0]}
     return MeasuredSpans(
         time_us=time_us,
-        kernel_us=round(float(runs[typical].ends_ns.max()) / 1e3, 3),
+        kernel_us=round(float(typical.ends_ns.max()) / 1e3, 3),
         phases_us={name: median(values) for name, values in means.items()},
         sm_spread_us=median([_sm_spread_ns(run) / 1e3 for run in runs]),
         run_spread_us={name: round(max(values) - min(values), 3) for name, values in means.items()},
-        blocks=_compact(on_busiest[typical]),
+        blocks=_compact(typical.on_sm(typical.busiest_sm, 0, "slot")),
     )
+
+
+def _mean_phases_us(run: LaunchSpans) -> dict[str, float]:
+    """Over the SMs that ran about the most blocks, which are those that the simulator reports."""
+    sms, durations = run.records["sm"], defaultdict(list)
+    counts = np.bincount(sms)
+    blocks = np.flatnonzero(counts[sms] >= 0.9 * counts.max())
+    for block in np.random.default_rng(0).permutation(blocks)[:_AVERAGED_BLOCKS]:
+        for span in run.of_block(block):
+            durations[str(span.name)].append(span.duration_ns / 1e3)
+    return {name: fmean(values) for name, values in durations.items()}
 
 
 def _sm_spread_ns(run: LaunchSpans) -> float:

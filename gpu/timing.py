@@ -69,14 +69,20 @@ class Workbench:
         shape = (problem.n, problem.k) if problem.transpose_b else (problem.k, problem.n)
         weights = [DeviceView(pool.pointer + copy * pitch, shape, (shape[1], 1), pool.dtype) for copy in range(copies)]
         if problem.weights_in_l2:
-            # Streaming loads hit what is in L2, but do not always leave there what they miss.
-            blocks = ceil_div(problem.b_bytes, 4 * 256 * 16)
-            vectors = ceil_div(problem.b_bytes, 16)
-            probe(self.ctx, "kept_rounds_4", blocks, 256, out=c.pointer, data=pool.pointer, vectors=vectors, rounds=1)(
-                self.ctx.stream
-            )
+            self._bring_to_l2(pool.pointer, problem.b_bytes, c.pointer)
         rounds = ceil_div(_MAX_COPIES if problem.weights_in_l2 else _MIN_LAUNCHES, copies)
         return [Operands(c, a, b, problem.transpose_b) for b in weights] * rounds
+
+    def _bring_to_l2(self, data: int, size: int, out: int) -> None:
+        """Streaming loads hit what is in L2, but do not always leave there what they miss.
+
+        Each half of L2 keeps a copy for its own SMs, so the passes differ in which SM reads a line.
+        """
+        vectors = ceil_div(size, 16)
+        for threads in range(96, 512, 32):
+            blocks = ceil_div(vectors, 4 * threads)
+            read = probe(self.ctx, "kept_rounds_4", blocks, threads, out=out, data=data, vectors=vectors, rounds=1)
+            read(self.ctx.stream)
 
     def poison_output(self, problem: Problem) -> None:
         """Fill C with NaN."""

@@ -37,11 +37,11 @@ class Sm(_Section, frozen=True):
 
     count: Annotated[int, Meta(gt=0, le=4096, description="SMs on the chip")]
     clock_ghz: Annotated[float, _rate("their clock under load")]
+    mma_clock_ghz: Annotated[float, _rate("their clock in a kernel that uses tensor cores")]
     threads: Annotated[int, _count("resident threads that an SM allows")]
     blocks: Annotated[int, _count("resident blocks that an SM allows")]
     registers: Annotated[int, _count("32-bit registers in an SM")]
     instructions_per_cycle: Annotated[float, _rate("warp instructions that an SM issues")]
-    alu_latency_cycles: Annotated[float, _delay("from an arithmetic instruction to one that needs its result")]
     shuffle_cycles: Annotated[float, _delay("one step of a warp's reduction: a shuffle and an add")]
     barrier_cycles: Annotated[float, _delay("a block's barrier, less the part for each warp")]
     barrier_cycles_per_warp: Annotated[float, _delay("what each warp adds to a barrier")]
@@ -67,11 +67,13 @@ class L2(_Section, frozen=True):
     latency_ns: Annotated[float, _rate("a load that hits")]
     bandwidth_gb_s: Annotated[float, _rate("all SMs reading hits")]
     request_bytes: Annotated[float, _delay("what a request for less than this costs all the same")]
+    shared_bandwidth_gb_s: Annotated[float, _rate("all SMs reading the same lines, whose requests merge")]
     sm_bandwidth_gb_s: Annotated[float, _rate("what one SM can receive")]
     sm_in_flight_bytes: Annotated[int, _count("the loads that one SM can have outstanding")]
     bulk_ns: Annotated[float, _delay("how much longer a bulk copy takes than a load")]
     bulk_line_ns: Annotated[float, _delay("a warp's time to issue each line of a bulk copy")]
-    bulk_engine_ns: Annotated[float, _delay("the time of an SM's copy engine for each line")]
+    bulk_engine_ns: Annotated[float, _delay("the time of an SM's copy engine for each line, at least")]
+    bulk_bandwidth_gb_s: Annotated[float, _rate("what that engine moves, of long lines")]
 
 
 class Dram(_Section, frozen=True):
@@ -88,6 +90,7 @@ class Launch(_Section, frozen=True):
     """Starting kernels and blocks, from a CUDA graph."""
 
     gap_ns: Annotated[float, _delay("from one kernel's last instruction to the next one's first")]
+    ready_blocks: Annotated[int, _count("blocks that are dispatched during the gap, and start at once", least=0)]
     block_ns: Annotated[float, _delay("from one block's dispatch to the next, over the whole chip")]
     warp_ns: Annotated[float, _delay("starting each warp of a block on its SM")]
     refill_ns: Annotated[float, _delay("from a block's end until another starts in its place")]

@@ -36,7 +36,7 @@ class MeasuredSpans(Stored, frozen=True):
     kernel_us: Time
     """From the first block's start to the last block's end."""
     phases_us: dict[str, Duration]
-    """How long a block of the busiest SM spends in each phase: the mean over blocks, and the median over runs."""
+    """How long a block of the busiest SMs spends in each phase: the mean over blocks, and the median over runs."""
     sm_spread_us: Duration
     """From the first SM to finish to the last."""
     run_spread_us: dict[str, Duration]

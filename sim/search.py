@@ -7,8 +7,8 @@ from pipelens.sim.gemv.schedule import Schedule
 from pipelens.sim.machine import Machine
 from pipelens.sim.simulator import predict_us
 
-TIE = 0.01
-"""Kernels that keep DRAM busy differ by less than the simulator can tell, so the order of the candidates decides."""
+TIE = 0.04
+"""About the simulator's mean error on such kernels. Among those that are closer, the candidates' order decides."""
 
 
 def choose(candidates: Iterable[Schedule], problem: Problem, machine: Machine) -> Schedule:

@@ -20,7 +20,7 @@ from pipelens.sim.suite_draws import (
     reference_machine,
 )
 
-HELD_OUT_SEED = 1
+HELD_OUT_SEED = 2
 """Draws the held-out and tuning suites. Change it, and record again, once the model has been tuned on them."""
 
 SUITES = ("ten", "speed", "compare", "development", "held-out", "tuning")
@@ -91,7 +91,7 @@ def trials_of(suite: str, shapes: Sequence[Shape] = (), schedules: Sequence[Sche
             schedules = schedules or _compared()
             return [Trial(each.name, each, problem, True, True) for problem in problems for each in schedules]
         case "development":
-            return _drawn("development", 500, _development_weights())
+            return _drawn("development", 2000, _development_weights())
         case "held-out":
             return _drawn(f"held-out {HELD_OUT_SEED}", 400, _held_out_weights())
     return [trial for problem in (problems if shapes else _tuning_problems()) for trial in _candidates(problem)]

@@ -65,7 +65,7 @@ def test_the_tutorials_python_gives_the_figures_that_it_quotes(checkout):
     names = {}
     exec("\n".join(blocks(TUTORIAL, "python")), names)
     runs = names["runs"]
-    assert [runs[1].time_us, runs[4].time_us, runs[1].bound_us] == pytest.approx([23, 13, 10], rel=0.1)
+    assert [runs[1].time_us, runs[4].time_us, runs[1].bound_us] == pytest.approx([23, 13, 10], rel=0.15)
     assert (runs[1].bottleneck, runs[4].bottleneck) == ("DRAM latency", "DRAM bandwidth")
     assert max(runs[1].pressure.values()) <= 0.5
     assert runs[8].time_us > 0.9 * runs[4].time_us

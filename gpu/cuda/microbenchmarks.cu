@@ -59,6 +59,21 @@ READ_IN_ROUNDS(1) READ_IN_ROUNDS(2) READ_IN_ROUNDS(4) READ_IN_ROUNDS(8)
 extern "C" __global__ void kept_rounds_1(const Probe p) { read_in_rounds<1, false>(p); }
 extern "C" __global__ void __launch_bounds__(1024, 1) kept_rounds_4(const Probe p) { read_in_rounds<4, false>(p); }
 
+// A block of 1024 threads reads as fast as it can, past L1. It starts `segment` vectors after the block before it.
+extern "C" __global__ void __launch_bounds__(1024, 1) stream(const Probe p) {
+  const uint4* from = p.data + u64(blockIdx.x) * p.segment + threadIdx.x;
+  u32 folded = 0;
+#pragma unroll 1
+  for (u32 round = 0; round < p.rounds; round++, from += 4 * 1024) {
+    uint4 vectors[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) vectors[i] = __ldcg(from + i * 1024);
+#pragma unroll
+    for (int i = 0; i < 4; i++) folded ^= fold(&vectors[i].x);
+  }
+  if (folded & p.zero) *p.out = folded;
+}
+
 // Fills the block's LDS with copies and never waits. Writes the cycles until the last was issued, and until it landed.
 extern "C" __global__ void __launch_bounds__(256) flood(const Probe p) {
   extern __shared__ uint4 lds[];
@@ -104,17 +119,17 @@ extern "C" __global__ void __cluster_dims__(4, 1, 1) launch_cluster(const Probe 
   launch_only(p);
 }
 
-// Like kept_rounds_1, but each warp's 512 bytes come by `segment` bulk copies.
+// Like kept_rounds_1, but each warp reads `segment` lines of `size` vectors, a bulk copy each.
 extern "C" __global__ void bulk_rounds(const Probe p) {
-  __shared__ __align__(128) char lds[8][512];
+  __shared__ __align__(128) char lds[32768];
   __shared__ u64 tokens[8];
   make_tokens(tokens, 8);
-  u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0), bytes = 512 / p.segment;
-  const char* from = reinterpret_cast<const char*>(p.data + u64(blockIdx.x * blockDim.x / 32 + warp) * p.rounds * 32);
-  for (u32 round = 0; round < p.rounds; round++, from += 512) {
-    if (is_elected()) expect_bytes(tokens + warp, 512);
+  u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0), line_bytes = 16 * p.size, bytes = line_bytes * p.segment;
+  const char* from = reinterpret_cast<const char*>(p.data + u64(blockIdx.x * blockDim.x / 32 + warp) * p.rounds * bytes / 16);
+  for (u32 round = 0; round < p.rounds; round++, from += bytes) {
+    if (is_elected()) expect_bytes(tokens + warp, bytes);
     for (u32 line = 0; line < p.segment; line++)
-      if (is_elected()) copy_bulk(lds[warp] + line * bytes, from + line * bytes, bytes, tokens + warp);
+      if (is_elected()) copy_bulk(lds + warp * bytes + line * line_bytes, from + line * line_bytes, line_bytes, tokens + warp);
     wait_for_token(tokens + warp, round % 2);
   }
 }
@@ -154,7 +169,7 @@ extern "C" __global__ void lds_reads(const Probe p) {
   });
 }
 
-// Likewise: the latency of a multiply-add, or the rate at which an SM issues them.
+// The rate at which an SM issues instructions.
 extern "C" __global__ void multiply_adds(const Probe p) {
   float factor = __uint_as_float(p.zero);
   timed_loop(p, [&](u32 value) {

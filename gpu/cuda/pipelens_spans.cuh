@@ -25,8 +25,10 @@ template <int MARKS> struct alignas(16) SpanStore {
 
 template <int MARKS> class Spans {
  public:
-  __device__ __forceinline__ explicit Spans(SpanStore<MARKS>& store) : store_(store) {
-    if (!records()) return;
+  // Only generated kernels pass `sampled`: KernelSpans.timeline expects a record from every block.
+  __device__ __forceinline__ explicit Spans(SpanStore<MARKS>& store, bool sampled = true)
+      : store_(store), records_(sampled && (threadIdx.x | threadIdx.y | threadIdx.z) == 0) {
+    if (!records_) return;
     store_.first_ns = nanoseconds();
     store_.first_cycle = clock64();
   }
@@ -37,7 +39,7 @@ template <int MARKS> class Spans {
   __device__ __forceinline__ void end() { mark(CLOSES); }
 
   __device__ __forceinline__ void flush(unsigned* buffer) {
-    if (!records()) return;
+    if (!records_) return;
     unsigned before = cycles();
     store_.count = count_;  // stands in for a mark's store, so that the reader can subtract what marks cost
     unsigned mark_cycles = cycles() - before;
@@ -55,9 +57,8 @@ template <int MARKS> class Spans {
  private:
   static constexpr unsigned OPENS = 1u << 30, CLOSES = 1u << 31;
   SpanStore<MARKS>& store_;
+  const bool records_;
   unsigned count_ = 0;
-
-  __device__ __forceinline__ static bool records() { return (threadIdx.x | threadIdx.y | threadIdx.z) == 0; }
 
   __device__ __forceinline__ static unsigned cycles() {
     unsigned now;
@@ -73,10 +74,19 @@ template <int MARKS> class Spans {
 
   __device__ __forceinline__ void mark(unsigned what) {
     unsigned now = cycles();
-    if (records() && count_ < MARKS) store_.marks[count_] = make_uint2(what, now);
+    if (records_ && count_ < MARKS) store_.marks[count_] = make_uint2(what, now);
     count_++;
   }
 };
+
+// Writing a record delays the block that takes this one's place. So in a grid of more than two waves of `resident`
+// blocks an SM, only every eighth SM records, and the last wave, which tells when each SM finishes.
+__device__ __forceinline__ bool in_sample(unsigned resident) {
+  unsigned sm, sms;
+  asm("mov.u32 %0, %%smid;" : "=r"(sm));
+  asm("mov.u32 %0, %%nsmid;" : "=r"(sms));
+  return gridDim.x <= 2 * resident * sms || blockIdx.x + resident * sms >= gridDim.x || sm % 8 == 0;
+}
 
 }  // namespace pipelens
 #endif

@@ -132,7 +132,9 @@ def along_n(problem: Problem, machine: Machine) -> list[Schedule]:
             tiles = ceil_div(problem.k, split * lanes * loads)
             tile_k = lanes * ceil_div(problem.k, split * lanes * tiles)
             tilings.append(Tiling(rows, threads, tile_k, tile_m=tile_m, split_k=split))
-    return [direct(tiling) for tiling in dict.fromkeys(tilings)]
+    # Large blocks and wide bands read DRAM most nearly in address order.
+    ranked = sorted(dict.fromkeys(tilings), key=lambda tiling: (-tiling.threads, -tiling.rows))
+    return [direct(tiling) for tiling in ranked]
 
 
 def on_tensor_cores(problem: Problem, machine: Machine) -> list[Schedule]:

@@ -96,6 +96,22 @@ class Plan:
         """Whether the last tile hangs over the end of K."""
         return self.problem.k != self.tiles * self.tiling.tile_k * self.tiling.split_k
 
+    def ragged(self, channel: int) -> bool:
+        """Whether some thread's rows may lie outside the operand."""
+        operand = self.operands[channel]
+        idle_threads = channel == B and self.layout.groups * self.layout.own_rows != operand.outer
+        return idle_threads or operand.extent % operand.outer != 0
+
+    def looped_steps(self, tiles: int) -> int:
+        """The steady steps that run in the loop. The rest follow it as straight code."""
+        steps = self.program.steady_steps(tiles)
+        return steps - steps % self.unroll if tiles > 1 else 0
+
+    @cached_property
+    def unroll(self) -> int:
+        """The steps in a trip of the loop. Registers cannot be indexed at run time, so their slots must come round."""
+        return lcm(*(copies for buffer, copies in self.program.copies.items() if buffer.space is not Space.LDS))
+
     def prefetched_k(self, prefetch: Prefetch) -> range:
         """The part of a block's K that it prefetches. That takes a bulk instruction for each aligned row."""
         first, weights = int(prefetch.start * self.tiling.tile_k), self.operands[prefetch.channel]

@@ -11,7 +11,7 @@ from pipelens.sim.model.instructions import Costs
 from pipelens.sim.model.launch import run_launches
 from pipelens.sim.model.loads import Load
 from pipelens.sim.model.script import Work, write_script
-from pipelens.sim.model.shortcuts import sm_groups
+from pipelens.sim.model.shortcuts import queues_of, sm_groups
 from pipelens.sim.pipeline.buffers import Buffer, Space
 from pipelens.sim.pipeline.ops import OpRole
 from pipelens.sim.pipeline.program import Barrier, Event, Phase, Run
@@ -31,7 +31,8 @@ def draw_timeline(footprint: Footprint, costs: Costs) -> Timeline:
         raise ValueError(
             f"the timeline would hold {steps} tiles on one SM, and {_MAX_BLOCK_STEPS} is the limit: use a smaller shape"
         )
-    outcome = run_launches(footprint, write_script(footprint, costs), sm_groups(footprint), log=True)
+    script, queues = write_script(footprint, costs), queues_of(footprint, costs)
+    outcome = run_launches(footprint, script, sm_groups(footprint), queues, log=True)
     log = outcome.tally.log or []
     # Launches that overlap leave no gap, and last longer than the interval between them.
     start = min(happening.start for happening in log)
@@ -76,8 +77,8 @@ class _Drawing:
             if isinstance(action, Load) and not happening.cause:
                 yield happening, action.event, happening.start, happening.end
             elif isinstance(action, Work) and not happening.cause:
-                for event, cycles in action.parts:
-                    start, time = time, time + cycles / self.footprint.machine.sm.clock_ghz
+                for event, duration in action.parts:
+                    start, time = time, time + duration
                     if event:
                         yield happening, event, start, time
 
@@ -117,13 +118,13 @@ class _Drawing:
             name: defaultdict(float, {0: 0.0})
             for name in ("bytes in flight", "DRAM traffic", "LDS traffic", "register traffic")
         }
-        plan = self.footprint.plan
+        plan, crews = self.footprint.plan, self.footprint.crews
         for happening, (_, step, run), start, end in self.events(log):
             begin, finish = round(start + self.shift), round(end + self.shift)
             if isinstance(load := happening.action, Load):
-                changes["bytes in flight"][begin] += load.l2_bytes
-                changes["bytes in flight"][finish] -= load.l2_bytes
-                changes["DRAM traffic"][finish] += load.dram_bytes
+                changes["bytes in flight"][begin] += crews * load.l2_bytes
+                changes["bytes in flight"][finish] -= crews * load.l2_bytes
+                changes["DRAM traffic"][finish] += crews * load.dram_bytes
             if isinstance(run, Run):
                 for access, copies in self.footprint.accesses(run.op):
                     size = copies * self.footprint.bytes_of(access, self.program.tile_of(run, step)) / plan.blocks

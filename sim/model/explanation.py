@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pipelens.sim.gemv.ops import B
 from pipelens.sim.gemv.registers import registers_per_thread
 from pipelens.sim.model.footprint import Footprint, bandwidth_bound_us
-from pipelens.sim.model.instructions import Cost, Costs
+from pipelens.sim.model.instructions import UNITS, Cost, Costs
 from pipelens.sim.model.launch import Outcome, launch_gap
 from pipelens.sim.pipeline.listing import describe
 from pipelens.sim.pipeline.program import Phase, Run
@@ -64,9 +64,8 @@ def _demands(footprint: Footprint, costs: Costs) -> Iterator[tuple[str, dict[str
     plan, machine, flow = footprint.plan, footprint.machine, footprint.plan.program.flow
 
     def on_sm(times: float, *parts: Cost) -> dict[str, float]:
-        scale = times * footprint.blocks_per_sm / machine.sm.clock_ghz
-        units = {"LDS": "lds", "issue": "issue", "tensor cores": "tensor", "the copy engine": "bulk"}
-        return {name: scale * sum(getattr(part, unit) for part in parts) for name, unit in units.items()}
+        scale = times * footprint.blocks_per_sm / costs.clock_ghz
+        return {name: scale * sum(part.busy[unit] for part in parts) for unit, name in enumerate(UNITS)}
 
     for run in sorted((item for item in plan.program.steady if isinstance(item, Run)), key=lambda run: run.op):
         tiles = range(flow.tiles[run.op] % flow.tiles_per_iteration, plan.tiles, flow.tiles_per_iteration)
@@ -74,7 +73,7 @@ def _demands(footprint: Footprint, costs: Costs) -> Iterator[tuple[str, dict[str
         if flow.effects[run.op].route and run.write:
             size, channel = footprint.total_bytes(run.write.access, tiles.start), flow.ops[run.op].channel
             memory["DRAM"] = size * footprint.dram_share(channel) / machine.dram.bandwidth_gb_s
-            memory["L2"] = size * footprint.l2_share(run.op) / machine.l2.bandwidth_gb_s
+            memory["L2"] = size * footprint.l2_share(run.op) * footprint.l2_ns_per_byte(channel)
         yield f"{run.op}: {flow.ops[run.op]}", memory | on_sm(len(tiles), costs.of(run))
     yield "reduction", on_sm(1, *costs.reduction())
 

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd
 
 from pipelens.sim.gemv.ops import A, B, GemvOp
 from pipelens.sim.gemv.plan import LINE_BYTES, Plan, ceil_div
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.gemv.registers import blocks_that_fit
+from pipelens.sim.gemv.schedule import WARP
 from pipelens.sim.machine import Machine
 from pipelens.sim.pipeline.buffers import Access, Space
+from pipelens.sim.pipeline.program import Barrier
 from pipelens.sim.result import Traffic
 
+SCHEDULERS = 4
 _REGISTERS_ASSUMED = 65536
 _CARVING_BYTES = 33 * 1024
 
@@ -58,14 +62,29 @@ class Footprint:
 
     @property
     def sms(self) -> int:
-        """The SMs that take blocks. GPCs are made of pairs of SMs, so a cluster that no pair holds leaves some idle."""
-        count, whole = self.machine.sm.count, 2 * self.resident % self.plan.tiling.split_k == 0
-        return count if whole else min(count, self.machine.launch.cluster_sms)
+        """The SMs that take blocks. GPCs are made of pairs of SMs, so larger clusters leave some idle."""
+        count = self.machine.sm.count
+        return count if self.plan.tiling.split_k <= 2 else min(count, self.machine.launch.cluster_sms)
+
+    @property
+    def crews(self) -> int:
+        """A block's crews: sets of warps that run side by side, one on each of the SM's schedulers."""
+        return ceil_div(self.plan.tiling.threads, SCHEDULERS * WARP)
+
+    @cached_property
+    def in_step(self) -> bool:
+        """Whether a block's warps move together. With no barrier in the loop they drift apart."""
+        return self.plan.tiles == 1 or Barrier() in self.plan.program.steady
 
     @property
     def blocks_per_sm(self) -> int:
         """Blocks that the busiest SM runs in all."""
         return ceil_div(self.plan.blocks, self.sms)
+
+    @property
+    def together(self) -> int:
+        """Blocks that the busiest SM runs at once."""
+        return min(self.resident, self.blocks_per_sm)
 
     @property
     def in_flight_bytes(self) -> int:
@@ -87,6 +106,11 @@ class Footprint:
         distinct = parts // gcd(parts, self.sms) if self.blocks_per_sm <= self.resident else parts
         needed = plan.problem.a_bytes * distinct / parts
         return min(1.0, max(distinct * self.sms / plan.blocks, 1 - self.l1_bytes / needed))
+
+    def l2_ns_per_byte(self, channel: int) -> float:
+        """Requests for one line merge on their way to L2, so only the first block that needs it pays in full."""
+        first = 1 / self.plan.m_blocks if channel == B else 0.0
+        return first / self.machine.l2.bandwidth_gb_s + (1 - first) / self.machine.l2.shared_bandwidth_gb_s
 
     def dram_share(self, channel: int) -> float:
         """The share of a channel's loads that comes from DRAM: each byte once, whichever block asks first."""

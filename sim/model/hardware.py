@@ -8,6 +8,7 @@ from typing import NamedTuple
 import simpy
 
 from pipelens.sim.machine import Machine
+from pipelens.sim.model.instructions import UNITS
 from pipelens.sim.model.loads import Load
 
 
@@ -57,10 +58,12 @@ class Sm:
     """One simulated SM. It stands for `weight` SMs that all do the same."""
 
     def __init__(self, env: simpy.Environment, weight: int, blocks: int, resident: int) -> None:
-        self.weight, self.blocks = weight, blocks
+        self.weight, self.blocks, self.together = weight, blocks, min(blocks, resident)
         self.slots = simpy.Store(env)
         self.slots.items = list(range(resident))
-        self.issue, self.lds, self.tensor, self.bulk = Unit(), Unit(), Unit(), Unit()
+        self.running = 0
+        """The blocks that are on it now."""
+        self.units = [Unit() for _ in UNITS]
         self.port, self.lines, self.starter = Unit(), Unit(), Unit()
         self.in_flight = InFlight()
 
@@ -81,33 +84,37 @@ class Memory:
         # Bandwidth is measured with every SM at its limit, so some of the waiting in queues is already part of it.
         full = machine.sm.count * machine.l2.sm_in_flight_bytes / machine.dram.bandwidth_gb_s
         self._unqueued = max(0.0, 1 - machine.dram.queue_ns / full)
+        self.unevenness = max(0.0, 1 - machine.dram.bandwidth_gb_s / machine.sm.count / machine.l2.sm_bandwidth_gb_s)
+        """The share of a burst that can pass before an SM gets anything, since its port then makes up for it."""
 
     def fetch(self, load: Load, sm: Sm, first: float, last: float, since: float, drift: float) -> Landing:
-        """Serve a load that a block's warps issue from `first` to `last`, for each SM that `sm` stands for.
+        """Serve a load that a crew issues from `first` to `last`, for each SM that `sm` stands for.
 
-        Those SMs are not in step, and `sm` is the last of them: the others may have asked earlier, by up to the time
-        that they take to be served plus `drift`, though not before `since`.
+        Those SMs are not in step, and `sm` is the last of them: the others may have asked DRAM earlier by up to
+        `drift`, though not before `since`.
         """
-        dram, l2, weight = self.machine.dram, self.machine.l2, sm.weight
+        dram, l2, weight, pattern = self.machine.dram, self.machine.l2, sm.weight, load.pattern
         self.dram_bytes += weight * load.dram_bytes
         self.l2_bytes += weight * load.l2_bytes
-        latency = (dram.latency_ns if load.misses else l2.latency_ns) + load.extra_ns
-        soonest = latency - max(0, load.extra_ns)
-        spread = load.l2_bytes / l2.sm_bandwidth_gb_s
-        lands = sm.port.serve(first, spread) + soonest
-        if load.takes_l1:  # Each request holds its line for the whole round trip.
-            lands = max(lands, sm.lines.serve(first, soonest * load.l2_bytes / self.capacity))
-        each = load.l2_cost_bytes / l2.bandwidth_gb_s
-        lands = max(lands, self.l2.serve(max(since, first - (weight - 1) * each), weight * each) + l2.latency_ns)
-        if each := load.dram_cost_bytes / dram.bandwidth_gb_s:
-            served = self.dram.serve(max(since, first - (weight - 1) * each - drift), weight * each) + dram.latency_ns
+        latency, spread = pattern.latency_ns, load.l2_bytes / l2.sm_bandwidth_gb_s
+        lands = sm.port.serve(first, spread) + latency
+        if pattern.takes_l1:  # Each request holds its line for the whole round trip.
+            lands = max(lands, sm.lines.serve(first, latency * load.l2_bytes / self.capacity))
+        # What comes from DRAM is also written into L2.
+        each = load.l2_bytes * pattern.l2_ns_per_byte + load.dram_bytes / l2.bandwidth_gb_s
+        lands = max(lands, self.l2.serve(first, weight * each) + l2.latency_ns)
+        if service := weight * load.dram_bytes * pattern.dram_ns_per_byte:
+            served = self.dram.serve(max(since, first - drift), service) + min(latency, dram.latency_ns)
         if load.misses:
-            latency = self._under_load(latency, last, weight * each)
-            lands, spread = max(lands, served, last + latency), max(spread, weight * each)
-            self._queue.append((lands, weight * each))
-            self._backlog += weight * each
+            latency += pattern.slowest_ns
+            latency += pattern.missing * (self._under_load(latency, last, service) - latency)
+            asked = last - (last - first) * pattern.repeats
+            lands, spread = max(lands, served, asked + latency, last), max(spread, service)
+            self._queue.append((lands, service))
+            self._backlog += service
             self.last_miss = max(self.last_miss, lands)
-        lands = max(lands, last + latency)
+        else:
+            lands = max(lands, last + latency)
         begins = max(first + latency, lands - max(spread, last - first))
         return Landing(lands, min(lands, begins), "DRAM" if load.misses else "L2")
 

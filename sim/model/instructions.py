@@ -1,151 +1,208 @@
 """What each instruction of a Program asks of an SM, counted from the code that is generated for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from pipelens.sim.gemv.layout import Arrangement
-from pipelens.sim.gemv.ops import A, B, GemvOp
+from pipelens.sim.gemv.layout import MMA_LANES, MMA_ROWS, Arrangement
+from pipelens.sim.gemv.ops import B, GemvOp
 from pipelens.sim.gemv.plan import LINE_BYTES, Operand, Plan, ceil_div
 from pipelens.sim.gemv.problem import VECTOR_BYTES
 from pipelens.sim.gemv.schedule import WARP
 from pipelens.sim.machine import Machine
+from pipelens.sim.model import machine_code as code
+from pipelens.sim.model.footprint import SCHEDULERS
+from pipelens.sim.model.lanes import WORD_BYTES, Lanes, bank_passes, in_global, reading_lds, touched, writing_lds
 from pipelens.sim.pipeline.buffers import Space
 from pipelens.sim.pipeline.program import Run
 
-_SCHEDULERS = 4
-_ADDRESS = 3
-"""Instructions that form a 64-bit address."""
-_SET_UP, _LOOP, _STORE = 20, 6, 16
-"""Instructions that find a block's operands, that close the loop, and that round and store an output."""
-_BULK, _BULK_LINE = 30, 20
-"""Instructions that arm a bulk load's token, and that find each of its lines."""
-_WIDEN = {"fp32": 0.0, "fp16": 1.0, "bf16": 1.0, "fp8": 2.5}
-"""Issue slots that turn an element into fp32. The conversions of fp8 run at half rate."""
+UNITS = ("issue", "LDS", "tensor cores", "the copy engine")
+"""The parts of an SM that its warps share."""
+
+_LINES_PER_PASS = 4
+"""L1 looks up this many lines at once, but sends only one of them to L2."""
+_LEAST_LOAD_PASSES = 2
+_NARROW_COPY_PASSES = 3
+"""A copy of less than 16 bytes a lane goes through L1, which takes this many more."""
 
 
 @dataclass(frozen=True)
 class Cost:
-    """One block's demand, in cycles: how long it takes a warp that has the SM to itself, and each unit's busy time."""
+    """One block's demand, in cycles."""
 
     latency: float = 0.0
+    """How long a warp that has the SM to itself takes to issue it."""
+    delay: float = 0.0
+    """How long that warp also waits, for results."""
     issue: float = 0.0
     lds: float = 0.0
     tensor: float = 0.0
     bulk: float = 0.0
+
+    @property
+    def busy(self) -> tuple[float, ...]:
+        """For how long it takes each of the UNITS."""
+        return self.issue, self.lds, self.tensor, self.bulk
 
 
 class Costs:
     """The costs of one plan's instructions on one machine."""
 
     def __init__(self, plan: Plan, machine: Machine) -> None:
-        self.plan, self.sm, self.lds = plan, machine.sm, machine.lds
+        self.plan, self.machine, self.sm = plan, machine, machine.sm
         self.warps = plan.tiling.threads // WARP
-        self.bulk_line_cycles = machine.l2.bulk_line_ns * machine.sm.clock_ghz
-        self.bulk_engine_cycles = machine.l2.bulk_engine_ns * machine.sm.clock_ghz
-        self.cluster_cycles = machine.launch.cluster_ns * machine.sm.clock_ghz
-        self.set_up, self.loop = self._code(_SET_UP, _SET_UP), self._code(_LOOP, _LOOP)
-        self.barrier = Cost(self.sm.barrier_cycles + self.sm.barrier_cycles_per_warp * self.warps)
+        self.clock_ghz = self.sm.mma_clock_ghz if plan.schedule.uses_tensor_cores else self.sm.clock_ghz
+        self.set_up = self._code((1, code.SET_UP), (plan.m_blocks > 1, code.M_BLOCKS))
+        self.before_wait, self.loop = self._code((1, code.BEFORE_WAIT)), self._code((1, code.LOOP))
+        self.barrier = Cost(delay=self.sm.barrier_cycles + self.sm.barrier_cycles_per_warp * self.warps)
+        self._of_op: dict[int, Cost] = {}
 
-    def _code(
-        self,
-        count: float,
-        chain: float = 0,
-        *,
-        delay: float = 0,
-        lds_bytes: float = 0,
-        own_bytes: float | None = None,
-        mmas: int = 0,
-    ) -> Cost:
-        """`count` instructions a warp, `chain` of which wait for each other.
-
-        A lone warp issues one a cycle, and has only its own scheduler's share of the data path.
-        """
-        moving = (lds_bytes if own_bytes is None else own_bytes) * _SCHEDULERS / self.lds.bytes_per_cycle
-        multiplying = mmas * _SCHEDULERS / self.sm.mma_per_cycle
+    def _code(self, *parts: tuple[float, code.Code], delay: float = 0, passes: float = 0, share: float = 1) -> Cost:
+        """Each warp, or a `share` of them, runs so many of each part, and takes `passes` of the data path."""
+        warps = self.warps * share
         return Cost(
-            max(count, chain * self.sm.alu_latency_cycles, moving, multiplying) + delay,
-            count * self.warps / self.sm.instructions_per_cycle,
-            lds_bytes * self.warps / self.lds.bytes_per_cycle,
-            mmas * self.warps / self.sm.mma_per_cycle,
+            sum(count * part.cycles for count, part in parts),
+            delay,
+            warps * sum(count * part.slots for count, part in parts) / self.sm.instructions_per_cycle,
+            warps * passes * LINE_BYTES / self.machine.lds.bytes_per_cycle,
         )
 
     def of(self, run: Run) -> Cost:
         """The cost of issuing an op."""
-        op = self.plan.program.flow.ops[run.op]
+        if run.op not in self._of_op:
+            self._of_op[run.op] = self._count(run)
+        return self._of_op[run.op]
+
+    def _count(self, run: Run) -> Cost:
+        plan, op = self.plan, self.plan.program.flow.ops[run.op]
         if run.write is None:
-            cells = sum(len(self.plan.cells_of(ref.access)) for ref in run.reads) // 2
+            cells = sum(len(plan.cells_of(ref.access)) for ref in run.reads) // 2
             return self._mma(cells) if op.tag == GemvOp.MMA else self._fma(cells)
-        operand, cells = self.plan.operands[op.channel], len(self.plan.cells_of(run.write.access))
-        size = operand.vector * operand.element_bytes
+        operand, cells = plan.operands[op.channel], len(plan.cells_of(run.write.access))
         if op.tag == GemvOp.FRAG:
-            reads = cells * operand.vectors * ceil_div(size, VECTOR_BYTES)
-            # The pieces of a vector wider than 16 bytes lie a vector apart, so lanes meet in the banks.
-            lds_bytes = reads * max(LINE_BYTES, WARP * size)
-            return self._code(reads + 1, delay=self.lds.latency_cycles * (op.channel == B), lds_bytes=lds_bytes)
+            return self._frag(op.channel, cells * operand.vectors)
         if op.tag == GemvOp.LOAD_BULK:
-            lines = operand.outer if operand.k_contiguous else self.plan.tiling.tile_k * cells // self.plan.layout.cells
-            own = ceil_div(lines, self.warps)
-            issuing = self._code(_BULK + _BULK_LINE * own, delay=own * self.bulk_line_cycles)
-            lds = self._cell_bytes(operand) * cells / self.lds.bytes_per_cycle
-            return Cost(issuing.latency, issuing.issue, lds, bulk=lines * self.bulk_engine_cycles)
-        if run.write.access.buffer.space is Space.REGISTERS:
-            shared = op.channel == A and self.plan.layout.arrangement is not Arrangement.TENSOR_CORES
-            runs = 1 if shared else WARP * size // operand.run_bytes
-            return self._loads(operand, cells * operand.vectors, size, runs * ceil_div(operand.run_bytes, LINE_BYTES))
-        # Only the warps that have a share take part, but a warp that has one takes the whole time.
-        size = operand.copy_vector * operand.element_bytes
-        share = self._cell_bytes(operand) / (operand.copy_rounds * size * self.plan.tiling.threads)
+            return self._bulk(operand, cells)
         if op.tag == GemvOp.STORE_LDS:
-            cost = self._code(cells * operand.copy_rounds + 1, lds_bytes=cells * operand.copy_rounds * WARP * size)
-        else:
-            line = self._cell_bytes(operand) // operand.outer if operand.k_contiguous else operand.pitch_bytes
-            lines = ceil_div(WARP * size, min(line, LINE_BYTES))
-            cost = self._loads(operand, cells * operand.copy_rounds, size, lines, _ADDRESS)
-        return Cost(cost.latency, cost.issue, cost.lds * share)
+            stores, passes = cells * operand.copy_rounds, bank_passes(writing_lds(plan, op.channel))
+            return self._code((stores, code.STORE), passes=stores * passes * self._copying(operand))
+        return self._load(op.channel, cells, run.write.access.buffer.space)
 
-    def _cell_bytes(self, operand: Operand) -> int:
-        return operand.outer * self.plan.tiling.tile_k // self.plan.layout.cells * operand.element_bytes
+    @property
+    def _existing_k(self) -> float:
+        return self.plan.problem.k / (self.plan.tiles * self.plan.tiling.tile_k * self.plan.tiling.split_k)
 
-    def _loads(self, operand: Operand, vectors: int, size: int, lines: int, extra: int = 0) -> Cost:
-        """L1 looks up one line a cycle, and each narrow piece of a vector touches all of the vector's lines again."""
-        pieces = ceil_div(size, operand.piece_bytes)
-        guards = 3 * (self.plan.ragged_k or operand.extent % operand.outer != 0)
-        count = vectors * (_ADDRESS + extra + pieces * (1 + guards / 2 + (operand.piece_bytes < min(size, 4))))
-        return self._code(count, lds_bytes=vectors * pieces * lines * LINE_BYTES, own_bytes=vectors * WARP * size)
+    def _existing(self, channel: int) -> float:
+        """The share of the warps' accesses that lie inside the operand. The others are issued, but move nothing."""
+        plan, layout, operand = self.plan, self.plan.layout, self.plan.operands[channel]
+        if channel == B:
+            return self._existing_k * operand.outer / (layout.groups * layout.own_rows)
+        if layout.arrangement is Arrangement.TENSOR_CORES and operand.extent <= MMA_ROWS:
+            return self._existing_k  # Its missing rows are idle lanes, not idle warps.
+        return self._existing_k * operand.extent / (plan.m_blocks * operand.outer)
+
+    def _copying(self, operand: Operand) -> float:
+        """The share of the warps that have something to copy, in the mean over a cell's rounds."""
+        vectors = operand.outer * self.plan.tiling.tile_k // self.plan.layout.cells // operand.copy_vector
+        return ceil_div(vectors, WARP) / (operand.copy_rounds * self.warps)
+
+    def _zeroed_words(self, channel: int, size: int) -> int:
+        return ceil_div(size, WORD_BYTES) * (self.plan.ragged_k or self.plan.ragged(channel))
+
+    def _frag(self, channel: int, vectors: int) -> Cost:
+        operand = self.plan.operands[channel]
+        size = operand.vector * operand.element_bytes
+        reads = vectors * ceil_div(size, VECTOR_BYTES)
+        return self._code(
+            (reads, code.FRAG),
+            (vectors * self._zeroed_words(channel, size), code.GUARDED_WORD),
+            delay=self.machine.lds.latency_cycles * (channel == B),
+            passes=reads * bank_passes(reading_lds(self.plan, channel), paired=True) * self._existing(channel),
+        )
+
+    def _bulk(self, operand: Operand, cells: int) -> Cost:
+        """The warps take the lines in turn."""
+        l2, slice_k = self.machine.l2, self.plan.tiling.tile_k * cells // self.plan.layout.cells
+        lines = operand.outer if operand.k_contiguous else slice_k
+        existing = lines * operand.extent / (ceil_div(operand.extent, operand.outer) * operand.outer)
+        most, mean = ceil_div(lines, self.warps), existing / self.warps
+        size = operand.outer * slice_k * operand.element_bytes * self._existing_k
+        arming = (1, code.BULK), (self.plan.ragged_k, code.BULK_GUARD_K)
+        return Cost(
+            latency=self._code(*arming, (most, code.BULK_LINE)).latency + most * l2.bulk_line_ns * self.clock_ghz,
+            issue=self._code(*arming, (mean, code.BULK_LINE), (most - mean, code.SKIPPED_LINE)).issue,
+            lds=size / self.machine.lds.bytes_per_cycle,
+            bulk=existing * max(l2.bulk_engine_ns, size / lines / l2.bulk_bandwidth_gb_s) * self.clock_ghz,
+        )
+
+    def _load(self, channel: int, cells: int, target: Space) -> Cost:
+        operand, direct = self.plan.operands[channel], target is Space.REGISTERS
+        vectors = cells * (operand.vectors if direct else operand.copy_rounds)
+        size = (operand.vector if direct else operand.copy_vector) * operand.element_bytes
+        lanes = in_global(self.plan, channel, target)
+        pieces = vectors * ceil_div(size, lanes.size)
+        moving = pieces * self._existing(channel) * (1 if direct else self._copying(operand))
+        parts = [
+            (pieces - vectors, code.PIECE),
+            (pieces * (lanes.size < min(size, WORD_BYTES)), code.NARROW_PIECE),
+            (pieces * self.plan.ragged_k, code.GUARD_K),
+            (vectors * (not operand.k_contiguous), code.STRIDED),
+        ]
+        if target is Space.LDS and lanes.size >= WORD_BYTES:
+            passes: float = bank_passes(writing_lds(self.plan, channel, lanes.size))
+            passes += _NARROW_COPY_PASSES * (lanes.size < VECTOR_BYTES)
+            return self._code(*parts, (1, code.COPY_GROUP), (vectors, code.COPY), passes=moving * passes)
+        lines = touched(lanes, LINE_BYTES)
+        passes = max(_LEAST_LOAD_PASSES, bank_passes(lanes), lines / _LINES_PER_PASS)
+        if channel == B and lanes.size < size:  # The first piece misses, and so does one that crosses into a sector.
+            passes += 2 * lines * lanes.size / size
+        elif channel == B and (operand.whole_sectors or not direct):
+            passes = max(passes, lines)
+        zeroing = vectors * self._zeroed_words(channel, size), code.GUARDED_WORD
+        return self._code(*parts, (vectors, code.LOAD), zeroing, passes=moving * passes)
 
     def _fma(self, cells: int) -> Cost:
         layout, (a, b) = self.plan.layout, self.plan.operands
-        chain = cells * layout.passes * layout.run
-        widening = _WIDEN[a.dtype] * layout.own_m + _WIDEN[b.dtype] * layout.own_rows
-        return self._code(chain * (layout.own_m * layout.own_rows + widening), chain + 1)
+        k = cells * layout.passes * layout.run
+        widening = (k * layout.own_m, code.WIDEN[a.dtype]), (k * layout.own_rows, code.WIDEN[b.dtype])
+        return self._code((k * layout.own_m * layout.own_rows, code.FMA), *widening)
 
     def _mma(self, cells: int) -> Cost:
-        layout = self.plan.layout
-        chain = cells * layout.passes * layout.run // 4
-        lines = {A: layout.own_m, B: layout.own_rows}
-        widening = sum(8 * lines[channel] for channel in lines if self.plan.operands[channel].dtype == "fp8")
-        count = chain * (layout.own_rows + 2 * layout.own_m + widening)
-        latency = chain * self.sm.mma_latency_cycles
-        return self._code(count, delay=max(0, latency - count), mmas=chain * layout.own_rows)
+        layout, (a, b) = self.plan.layout, self.plan.operands
+        k = cells * layout.passes * layout.run
+        steps = k // 4
+        widened = k * (layout.own_m * (a.dtype == "fp8") + layout.own_rows * (b.dtype == "fp8"))
+        cost = self._code((steps * layout.own_rows, code.MMA), (steps, code.MMA_STEP), (widened, code.MMA_FP8))
+        latency = max(cost.latency, steps * self.sm.mma_latency_cycles)
+        return replace(cost, latency=latency, tensor=steps * layout.own_rows * self.warps / self.sm.mma_per_cycle)
 
     def reduction(self) -> list[Cost]:
-        """Adding up within each warp, then across the warps, then across the cluster, as far as each is needed."""
-        split = self.plan.tiling.split_k > 1
-        costs = [self._within_warps(), self._across_warps(), Cost(self.cluster_cycles)]
-        return costs[: 3 if split else 2 if self.plan.layout.parts > 1 else 1]
+        """Adding up within each warp and then, after a barrier, across the warps and the cluster if that is needed."""
+        if self.plan.layout.parts == 1 and self.plan.tiling.split_k == 1:
+            return [self._within_warps(code.OUTPUT)]
+        return [self._within_warps(code.PARTIAL_SUM), self._across_warps()]
 
-    def _within_warps(self) -> Cost:
+    def _within_warps(self, storing: code.Code) -> Cost:
         layout = self.plan.layout
-        steps = 0 if layout.arrangement is Arrangement.TENSOR_CORES else layout.lanes_in_warp.bit_length() - 1
-        shuffles = steps * layout.accumulators
-        count = 2 * shuffles + layout.accumulators + _STORE
-        return self._code(count, delay=steps * self.sm.shuffle_cycles, lds_bytes=shuffles * LINE_BYTES)
+        sums, steps, stores = layout.accumulators, layout.lanes_in_warp.bit_length() - 1, 1
+        if layout.arrangement is Arrangement.TENSOR_CORES:
+            sums, steps = 2 * layout.own_m * layout.own_rows, 0
+            stores = bank_passes(Lanes(WORD_BYTES, MMA_LANES, 2 * WORD_BYTES, WORD_BYTES * self.plan.tiling.rows))
+        elif layout.arrangement is Arrangement.ALONG_N:
+            stores = bank_passes(Lanes(WORD_BYTES, WARP, WORD_BYTES * layout.own_rows, 0, min(WARP, layout.groups)))
+        # The shuffles of different sums hide each other's latency.
+        delay = steps * max(0, self.sm.shuffle_cycles - SCHEDULERS * sums)
+        parts = (1, code.FINISH), (steps * sums, code.SHUFFLE), (sums, storing)
+        return self._code(*parts, delay=delay, passes=sums * (steps + stores))
 
     def _across_warps(self) -> Cost:
         """Only the warps that have an output take part."""
-        layout, tiling = self.plan.layout, self.plan.tiling
+        layout, tiling, split = self.plan.layout, self.plan.tiling, self.plan.tiling.split_k > 1
         outputs = layout.tile_m * tiling.rows
-        count = ceil_div(outputs, tiling.threads) * (2 * layout.parts + _STORE)
-        share = min(1.0, ceil_div(outputs, WARP) / self.warps)
-        cost = self._code(count, _STORE, delay=self.barrier.latency + 2 * self.lds.latency_cycles)
-        lds = 2 * layout.parts * ceil_div(4 * outputs, LINE_BYTES) * LINE_BYTES / self.lds.bytes_per_cycle
-        return Cost(cost.latency, cost.issue * share, lds)
+        rounds = ceil_div(outputs, tiling.threads)
+        return self._code(
+            (rounds, code.OUTPUT_OF_PARTS),
+            (rounds * layout.parts, code.PART),
+            (split, code.CLUSTER),
+            delay=rounds * self.machine.lds.latency_cycles + split * self.machine.launch.cluster_ns * self.clock_ghz,
+            passes=rounds * layout.parts,
+            share=ceil_div(outputs, WARP) / (rounds * self.warps),
+        )

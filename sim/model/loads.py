@@ -1,87 +1,93 @@
-"""What each load of a block asks of the memories."""
+"""What each load of a crew asks of the memories."""
 
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from math import log2, sqrt
+from typing import NamedTuple
 
 from pipelens.sim.gemv.layout import Arrangement
 from pipelens.sim.gemv.ops import B
-from pipelens.sim.gemv.plan import LINE_BYTES, SECTOR_BYTES
-from pipelens.sim.gemv.schedule import WARP
+from pipelens.sim.gemv.plan import LINE_BYTES, SECTOR_BYTES, ceil_div
+from pipelens.sim.gemv.problem import VECTOR_BYTES
 from pipelens.sim.model.footprint import Footprint
+from pipelens.sim.model.instructions import Costs
+from pipelens.sim.model.lanes import in_global, row_bytes, touched
 from pipelens.sim.pipeline.buffers import Access, Route, Space
-from pipelens.sim.pipeline.program import Barrier, Event, Prefetch
+from pipelens.sim.pipeline.program import Event, Prefetch, Run
 
 _PAGE_BYTES = 4096
-"""A contiguous stretch longer than this lies in several DRAM pages, which answer independently."""
+"""Addresses that are further apart than this lie in different DRAM pages, which answer independently."""
+_STAYS_IN_L1 = 0.25
+"""A load that takes less than this share of its bytes from L2 counts as a hit, once the first wave has filled L1."""
 
 
-@dataclass(slots=True)
-class Load:
-    """Bytes that one block asks for."""
+class Pattern(NamedTuple):
+    """What an op's addresses mean for the memories, whichever tile it loads."""
 
-    number: int
-    event: Event
-    l2_bytes: float
-    """What travels from L2 to the SM."""
-    l2_cost_bytes: float
-    """The same, with narrow requests at their full cost."""
-    dram_bytes: float
-    dram_cost_bytes: float
-    """The same, with the overhead of each stretch."""
-    extra_ns: float
-    """Latency beyond that of a single load."""
-    misses: bool
-    """Whether it waits for DRAM."""
-    after: int | None = None
-    """The prefetch that brings some of its data."""
-    always_from_l2: bool = True
-    """False for data that later blocks find in L1."""
+    l2_ns_per_byte: float = 0.0
+    dram_ns_per_byte: float = 0.0
+    missing: float = 0.0
+    """The share of its waits that are for DRAM."""
+    latency_ns: float = 0.0
+    """Of one request, on an idle chip."""
+    slowest_ns: float = 0.0
+    """How much later the slowest of the requests that are waited for together arrives."""
+    repeats: float = 0.0
+    """The share of its instructions that ask for sectors that the first ones have asked for."""
+    from_l1: bool = False
+    """Whether later waves find its data in L1."""
     takes_l1: bool = False
     """Whether each of its requests holds a line of L1, as those of loads into registers do."""
 
 
-class Loads:
-    """Numbers and sizes the loads of one block, which is the average of all blocks."""
+@dataclass(slots=True)
+class Load:
+    """Bytes that one crew asks for."""
 
-    def __init__(self, footprint: Footprint) -> None:
-        self.footprint, self.plan, self.machine = footprint, footprint.plan, footprint.machine
+    number: int
+    event: Event
+    pattern: Pattern
+    l2_bytes: float
+    """What travels from L2 to the SM."""
+    dram_bytes: float
+    misses: bool
+    """Whether it waits for DRAM."""
+    after: int | None = None
+    """The prefetch that brings some of its data."""
+
+
+class Loads:
+    """Numbers and sizes the loads of one crew, which is the average of all crews."""
+
+    def __init__(self, footprint: Footprint, costs: Costs) -> None:
+        self.footprint, self.costs, self.plan, self.machine = footprint, costs, footprint.plan, footprint.machine
+        self._crews = self.plan.blocks * footprint.crews
         self._numbers = count()
         self._prefetched: tuple[int, range] | None = None
-        self._in_step = self.plan.tiles == 1 or Barrier() in self.plan.program.steady
+        self._pattern, self._l2_share = cache(self._find_pattern), cache(footprint.l2_share)
 
     def prefetch(self, prefetch: Prefetch, event: Event) -> Load | None:
         """The load that a prefetch amounts to, if it has anything to fetch."""
-        plan, ahead = self.plan, self.plan.prefetched_k(prefetch)
+        plan, ahead, dram = self.plan, self.plan.prefetched_k(prefetch), self.machine.dram
         ahead = range(ahead.start, min(ahead.stop, plan.problem.k // plan.tiling.split_k))
         if not ahead:
             return None
-        size = plan.problem.b_bytes * len(ahead) / plan.problem.k * plan.tiling.split_k / plan.blocks
+        size = plan.problem.b_bytes * len(ahead) / plan.problem.k * plan.tiling.split_k / self._crews
         size *= not self.footprint.weights_cached
         self._prefetched = next(self._numbers), ahead
-        return Load(self._prefetched[0], event, 0.0, 0.0, size, size, self.machine.l2.bulk_ns, size > 0)
+        latency = (dram if size else self.machine.l2).latency_ns + self.machine.l2.bulk_ns
+        pattern = Pattern(dram_ns_per_byte=1 / dram.bandwidth_gb_s, missing=1.0, latency_ns=latency)
+        return Load(self._prefetched[0], event, pattern, 0.0, size, size > 0)
 
     def load(self, op: int, target: Access, tile: int, event: Event) -> Load:
         """The load of one slice of one tile."""
-        footprint, channel, route = self.footprint, target.buffer.channel, self.plan.program.flow.effects[op].route
-        size = footprint.bytes_of(target, tile) / self.plan.blocks
+        channel, size = target.buffer.channel, self.footprint.bytes_of(target, tile) / self._crews
         after, fresh = self._after_prefetch(target, tile)
-        dram_bytes, l2_bytes = size * fresh * footprint.dram_share(channel), size * footprint.l2_share(op)
+        dram_bytes = size * fresh * self.footprint.dram_share(channel)
         misses = channel == B and dram_bytes > 0
-        request, stretch, stretches = self._pattern(target, size)
-        return Load(
-            number=next(self._numbers),
-            event=event,
-            l2_bytes=l2_bytes,
-            l2_cost_bytes=l2_bytes * max(1.0, self.machine.l2.request_bytes / max(request, SECTOR_BYTES)),
-            dram_bytes=dram_bytes,
-            dram_cost_bytes=dram_bytes * (1 + self.machine.dram.segment_overhead_bytes / max(stretch, LINE_BYTES)),
-            extra_ns=self.machine.l2.bulk_ns * (route is Route.BULK) + misses * self._miss_delay(stretches),
-            misses=misses,
-            after=after,
-            always_from_l2=footprint.l2_share(op) == 1,
-            takes_l1=route is Route.REGISTERS,
-        )
+        pattern = self._pattern(op, target, misses)
+        return Load(next(self._numbers), event, pattern, size * self._l2_share(op), dram_bytes, misses, after)
 
     def _after_prefetch(self, target: Access, tile: int) -> tuple[int | None, float]:
         """The prefetch that covers some of this slice, and the share that it leaves."""
@@ -92,30 +98,75 @@ class Loads:
         shared = len(range(max(first, ahead.start), min(last, ahead.stop)))
         return number if shared else None, 1 - shared / (last - first)
 
-    def _miss_delay(self, stretches: float) -> float:
-        dram, weights = self.machine.dram, self.plan.operands[B]
-        slower = dram.latency_ns - self.machine.l2.latency_ns
-        # A miss brings its whole line into L2, where the next tiles of a short row find it.
-        row_bytes = self.plan.tiling.tile_k * weights.element_bytes
-        missing = min(1.0, row_bytes / LINE_BYTES) if weights.k_contiguous else 1.0
-        return missing * (slower + dram.spread_ns * log2(max(1.0, stretches))) - slower
-
-    def _pattern(self, target: Access, size: float) -> tuple[int, int, float]:
-        """The contiguous bytes of one request and of one visit to DRAM, and how many such stretches a wait covers."""
-        plan, layout, operand = self.plan, self.plan.layout, self.plan.operands[target.buffer.channel]
-        slice_k = len(plan.cells_of(target)) * plan.tiling.tile_k // layout.cells
-        line = (slice_k if operand.k_contiguous else operand.outer) * operand.element_bytes
+    def _find_pattern(self, op: int, target: Access, misses: bool) -> Pattern:
+        plan, dram, l2, channel = self.plan, self.machine.dram, self.machine.l2, target.buffer.channel
+        operand, route = plan.operands[channel], plan.program.flow.effects[op].route
         direct = target.buffer.space is Space.REGISTERS
-        request = operand.run_bytes if direct and operand.whole_sectors else line
-        warps = plan.tiling.threads // WARP
+        # A miss brings its whole line into L2, where the next tiles of a short row find it.
+        in_flight = plan.program.copies[target.buffer] * plan.tiling.tile_k * operand.element_bytes
+        missing = misses * (min(1.0, in_flight / LINE_BYTES) if operand.k_contiguous else 1.0)
+        stretch = self._stretch_bytes(target)
+        slowest = missing * dram.spread_ns * log2(self._stretches(target, stretch))
+        return Pattern(
+            l2_ns_per_byte=self.footprint.l2_ns_per_byte(channel) * self._l2_overhead(target, route),
+            dram_ns_per_byte=(1 + dram.segment_overhead_bytes / max(stretch, LINE_BYTES)) / dram.bandwidth_gb_s,
+            missing=missing,
+            latency_ns=l2.latency_ns + missing * (dram.latency_ns - l2.latency_ns) + l2.bulk_ns * (route is Route.BULK),
+            slowest_ns=max(0.0, slowest - self._head_start_ns(target)) if direct else slowest,
+            repeats=max(0.0, 1 - operand.run_bytes / SECTOR_BYTES) * direct,
+            from_l1=self._l2_share(op) < _STAYS_IN_L1,
+            takes_l1=route is Route.REGISTERS,
+        )
+
+    def _line_bytes(self, target: Access) -> int:
+        """A row of the slice."""
+        plan, operand = self.plan, self.plan.operands[target.buffer.channel]
+        slice_k = len(plan.cells_of(target)) * plan.tiling.tile_k // plan.layout.cells
+        return (slice_k if operand.k_contiguous else operand.outer) * operand.element_bytes
+
+    def _l2_overhead(self, target: Access, route: Route | None) -> float:
+        """What L2 pays for each useful byte, in whole sectors and in requests."""
+        operand, request_bytes = self.plan.operands[target.buffer.channel], self.machine.l2.request_bytes
+        lanes = in_global(self.plan, target.buffer.channel, target.buffer.space)
+        gathered_in_l1 = lanes.size < lanes.step or (
+            target.buffer.space is Space.REGISTERS and not operand.whole_sectors
+        )
+        if route is Route.BULK or gathered_in_l1:
+            return max(1.0, request_bytes / max(self._line_bytes(target), SECTOR_BYTES))
+        # A copy that bypasses L1 fetches a sector for each lane, if its row starts in the middle of one.
+        halved = route is Route.COPY and lanes.size == lanes.alignment == VECTOR_BYTES < self._line_bytes(target)
+        lanes = lanes._replace(alignment=SECTOR_BYTES) if halved else lanes
+        paid = max(touched(lanes, SECTOR_BYTES) * SECTOR_BYTES, touched(lanes, LINE_BYTES) * request_bytes)
+        return (1 + halved) * paid / (len(set(lanes.addresses)) * lanes.size)
+
+    def _drifting(self, target: Access) -> bool:
+        return target.buffer.space is Space.REGISTERS and not self.footprint.in_step
+
+    def _stretch_bytes(self, target: Access) -> int:
+        """The contiguous bytes of one visit to DRAM."""
+        layout, operand = self.plan.layout, self.plan.operands[target.buffer.channel]
+        if self._drifting(target) and operand.k_contiguous and layout.parts > 1:
+            return operand.run_bytes * (layout.passes if layout.arrangement is Arrangement.TENSOR_CORES else 1)
+        return self._line_bytes(target)
+
+    def _stretches(self, target: Access, stretch: int) -> float:
+        """How many independent answers from DRAM a wait ends with the slowest of."""
+        plan, footprint, warps = self.plan, self.footprint, self.costs.warps
+        size = footprint.bytes_of(target, 0) / plan.blocks
+        pages = size / stretch * min(max(stretch, _PAGE_BYTES), max(stretch, row_bytes(plan, B))) / _PAGE_BYTES
         if target.buffer.space is Space.STAGING and plan.tiles > 1:
             # A warp asks for its next share once it has stored this one, without waiting for the slowest warp.
-            return request, line, size / warps / min(line, _PAGE_BYTES)
-        if self._in_step or not direct:
-            return request, line, size / min(line, _PAGE_BYTES)
-        # With no barrier in the loop the warps drift apart, and each waits for its own loads alone.
-        if operand.k_contiguous and layout.parts > 1:
-            line = operand.run_bytes * (layout.passes if layout.arrangement is Arrangement.TENSOR_CORES else 1)
-        # The block still ends with its slowest warp, whose lag grows as the root of the number of tiles.
-        own = max(1.0, size / warps / min(line, _PAGE_BYTES))
-        return request, line, own * warps ** (1 / sqrt(plan.tiles))
+            return max(1.0, pages / warps)
+        if not self._drifting(target):
+            return max(1.0, pages)
+        # Each warp waits for its own loads. The block ends with its slowest, whose lag grows as the root of the waits.
+        waits = ceil_div(plan.tiles, plan.program.copies[target.buffer])
+        waits *= ceil_div(footprint.blocks_per_sm, footprint.resident)
+        return float(max(1.0, pages / warps) * warps ** (1 / sqrt(waits)))
+
+    def _head_start_ns(self, target: Access) -> float:
+        """A warp multiplies the vectors that come before its slowest while it waits: half of them, on average."""
+        program, vectors = self.plan.program, len(self.plan.cells_of(target)) * self.plan.operands[B].vectors
+        computes = (self.costs.of(run) for run in program.steady if isinstance(run, Run) and run.write is None)
+        cycles = sum(cost.latency for cost in computes) / program.flow.tiles_per_iteration
+        return cycles / self.costs.clock_ghz * (1 - 1 / vectors) / 2

@@ -1,6 +1,6 @@
-"""A block's life as a list of actions, with each wait tied to the loads that it waits for.
+"""A crew's life as a list of actions, with each wait tied to the loads that it waits for.
 
-All blocks of a launch follow the same script. Instructions that need nothing outside the SM are merged into one
+All crews of a launch follow the same script. Instructions that need nothing outside the SM are merged into one
 action, since the time goes into events.
 """
 
@@ -8,8 +8,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pipelens.sim.model.footprint import Footprint
-from pipelens.sim.model.instructions import Cost, Costs
+from pipelens.sim.gemv.plan import ceil_div
+from pipelens.sim.model.footprint import SCHEDULERS, Footprint
+from pipelens.sim.model.instructions import UNITS, Cost, Costs
+from pipelens.sim.model.lanes import WORD_BYTES
 from pipelens.sim.model.loads import Load, Loads
 from pipelens.sim.pipeline.buffers import Buffer, Route
 from pipelens.sim.pipeline.program import (
@@ -27,18 +29,17 @@ from pipelens.sim.pipeline.program import (
     Wait,
 )
 
+_ISSUE, _LDS = UNITS.index("issue"), UNITS.index("LDS")
+
 
 @dataclass(slots=True)
 class Work:
     """Instructions that keep the SM busy. Times are in nanoseconds."""
 
     latency: float = 0.0
-    issue: float = 0.0
-    lds: float = 0.0
-    tensor: float = 0.0
-    bulk: float = 0.0
-    synced: bool = False
-    """Whether it starts with a barrier."""
+    delay: float = 0.0
+    busy: list[float] = field(default_factory=lambda: [0.0] * len(UNITS))
+    """For how long the crew takes each unit."""
     parts: list[tuple[Event | None, float]] = field(default_factory=list)
 
 
@@ -49,11 +50,11 @@ class Need(NamedTuple):
     event: Event
 
 
-Action = Work | Load | Need | Phase | GridWait | GridRelease
+Action = Work | Load | Need | Barrier | Phase | GridWait | GridRelease
 
 
 def write_script(footprint: Footprint, costs: Costs, skipped_steps: int = 0) -> list[Action]:
-    """The actions of a block, with `skipped_steps` fewer steps in its steady state."""
+    """The actions of a crew, with `skipped_steps` fewer steps in its steady state."""
     writer = _Writer(footprint, costs, skipped_steps)
     program = footprint.plan.program
     phase = Phase.PROLOGUE
@@ -61,14 +62,17 @@ def write_script(footprint: Footprint, costs: Costs, skipped_steps: int = 0) -> 
     writer.work(costs.set_up)
     if footprint.plan.bulk_loads:
         writer.barrier(None)
+    unroll, looped = footprint.plan.unroll, writer.looped
     for step_phase, step, instructions in program.steps(writer.tiles):
         if step_phase is not phase:
             phase = step_phase
             writer.actions.append(phase)
+        if looped and 0 <= step <= looped and step % unroll == 0:
+            writer.carry_loads(Event(phase, step, instructions[0]) if unroll > 1 and step < looped else None)
         for instruction in instructions:
             if program.runs(instruction, step, writer.tiles):
                 writer.add(Event(phase, step, instruction))
-        if phase is Phase.STEADY and writer.tiles > 1:
+        if phase is Phase.STEADY and step < looped and (step + 1) % unroll == 0:
             writer.work(costs.loop)
     return writer.actions
 
@@ -80,12 +84,27 @@ class _Writer:
         self.skipped_tiles = skipped_steps * self.program.flow.tiles_per_iteration
         self.tiles = self.plan.tiles - self.skipped_tiles
         self.actions: list[Action] = []
-        self.loads = Loads(footprint)
+        self.loads = Loads(footprint, costs)
         self.open_group: list[int] = []
         self.groups: list[list[int]] = []
         self.bulk: dict[tuple[int, int], int] = {}
         self.in_registers: dict[tuple[Buffer, int], list[tuple[range, int]]] = defaultdict(list)
-        self.op_costs: dict[int, Cost] = {}
+        self.carried: list[int] = []
+        self.looped = self.plan.looped_steps(self.tiles)
+        self.last_compute = [run.op for run in self.program.steady if isinstance(run, Run) and run.write is None][-1]
+        # The scheduler that has the most warps sets the pace.
+        warps = costs.warps * footprint.together
+        self.shares = [1 / footprint.crews / costs.clock_ghz] * len(UNITS)
+        self.shares[_ISSUE] *= ceil_div(warps, SCHEDULERS) * SCHEDULERS / warps
+
+    def carry_loads(self, wait: Event | None) -> None:
+        """Loads into registers that cross a loop's edge share one scoreboard, so a wait for any is a wait for all.
+
+        In an unrolled loop, ptxas puts that `wait` first.
+        """
+        self.carried = [number for loads in self.in_registers.values() for _, number in loads]
+        if wait:
+            self.need(self.carried, wait)
 
     def add(self, event: Event) -> None:
         match event.instruction:
@@ -106,9 +125,11 @@ class _Writer:
                 self.actions += filter(None, [self.loads.prefetch(prefetch, event)])
             case Reduce():
                 for number, cost in enumerate(self.costs.reduction()):
-                    self.actions += [Work(synced=True)] * (number == 1)
+                    if number:
+                        self.barrier(event)
                     self.work(cost, event)
             case GridWait() as gate:
+                self.work(self.costs.before_wait)
                 # Measured chains behave as if the wait also waits for the loads into registers before it.
                 self.need([number for loads in self.in_registers.values() for _, number in loads], event)
                 self.actions.append(gate)
@@ -118,50 +139,58 @@ class _Writer:
     def work(self, cost: Cost, event: Event | None = None) -> None:
         if not isinstance(work := self.actions[-1], Work):
             self.actions.append(work := Work())
-        ns = 1 / self.machine.sm.clock_ghz
-        work.latency += cost.latency * ns
-        work.issue += cost.issue * ns
-        work.lds += cost.lds * ns
-        work.tensor += cost.tensor * ns
-        work.bulk += cost.bulk * ns
-        work.parts.append((event, cost.latency))
+        work.latency += cost.latency / self.costs.clock_ghz
+        work.delay += cost.delay / self.costs.clock_ghz
+        work.busy = [was + cycles * share for was, cycles, share in zip(work.busy, cost.busy, self.shares, strict=True)]
+        work.parts.append((event, (cost.latency + cost.delay) / self.costs.clock_ghz))
 
     def barrier(self, event: Event | None) -> None:
-        self.actions.append(Work(synced=True))
+        self.actions.append(Barrier())
         self.work(self.costs.barrier, event)
 
     def need(self, loads: list[int], event: Event) -> None:
+        if not set(self.carried).isdisjoint(loads):
+            loads, self.carried = loads + self.carried, []
         if loads:
             self.actions.append(Need(tuple(loads), event))
 
     def run(self, run: Run, event: Event) -> None:
         awaited = [load for ref in run.reads for load in self.take_loads(ref, event.step)]
         self.need(awaited, event)
-        if run.op not in self.op_costs:
-            self.op_costs[run.op] = self.costs.of(run)
-        route = self.program.flow.effects[run.op].route
+        route, last = self.program.flow.effects[run.op].route, self.actions[-1]
+        if isinstance(last, Work) and run.write is None and last.busy[_LDS]:
+            if self.ends_its_code(run, event.step):
+                self.actions.append(Work())  # It starts when its frags have arrived.
+            else:
+                last.delay = max(0.0, last.delay - self.machine.lds.latency_cycles / self.costs.clock_ghz)
+        elif isinstance(last, Work) and route and last.busy[_ISSUE]:
+            self.actions.append(Work())  # A load's first request leaves when its own code starts.
         if route is None or run.write is None:
-            if run.write is None and isinstance(last := self.actions[-1], Work) and last.synced and last.lds:
-                # Warps that left a barrier together share LDS evenly, and so all get their frags at about one time.
-                self.actions.append(Work(synced=True))
-            self.work(self.op_costs[run.op], event)
+            self.work(self.costs.of(run), event)
             return
         # Loads that follow each other leave together, once the last has been issued.
         together: list[Action] = []
         while isinstance(self.actions[-1], Load):
             together.insert(0, self.actions.pop())
-        self.work(self.op_costs[run.op])
+        self.work(self.costs.of(run))
         tile = self.program.tile_of(run, event.step)
         # The steps that are skipped are the middle ones, so a ragged last tile stays ragged.
         load = self.loads.load(run.op, run.write.access, tile + self.skipped_tiles * (2 * tile >= self.tiles), event)
         self.actions += [*together, load]
-        if route is Route.COPY:
+        if route is Route.COPY and self.plan.operands[run.write.access.buffer.channel].piece_bytes < WORD_BYTES:
+            self.need([load.number], event)  # So narrow a copy is a load and a store.
+        elif route is Route.COPY:
             self.open_group.append(load.number)
         elif route is Route.BULK:
             self.bulk[run.op, tile] = load.number
         else:
             place = run.write.access.buffer, self.program.slot_of(run.write, event.step)
             self.in_registers[place].append((self.plan.cells_of(run.write.access), load.number))
+
+    def ends_its_code(self, compute: Run, step: int) -> bool:
+        """Whether it is the last compute of a trip or of the kernel. ptxas overlaps any other with the next frags."""
+        ends_trip = 0 <= step < self.looped and (step + 1) % self.plan.unroll == 0 and compute.op == self.last_compute
+        return ends_trip or self.program.tile_of(compute, step) == self.tiles - 1
 
     def take_loads(self, ref: Ref, step: int) -> list[int]:
         """The loads into these registers that nothing has waited for yet."""

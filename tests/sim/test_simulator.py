@@ -21,11 +21,11 @@ TILING = Tiling(rows=8, threads=256, tile_k=256)  # 4096 bytes of bf16 weights
 
 def plain_machine(sms=1, blocks=32, bandwidth=ENDLESS, **launch):
     """Instructions take no time. DRAM answers in 1 us and L2 in 0.1, and the gap between launches is 2 us."""
-    nothing = Launch(2000.0, 0.0, 0.0, 0.0, 0.0, 0.0, sms, 500.0, 300.0, 0.0)
+    nothing = Launch(2000.0, 0, 0.0, 0.0, 0.0, 0.0, 0.0, sms, 500.0, 300.0, 0.0)
     return structs.replace(
         H100,
-        sm=structs.replace(H100.sm, count=sms, blocks=blocks, clock_ghz=ENDLESS),
-        l2=L2(2**26, 100.0, ENDLESS, 0.0, ENDLESS, 2**30, 0.0, 0.0, 0.0),
+        sm=structs.replace(H100.sm, count=sms, blocks=blocks, clock_ghz=ENDLESS, mma_clock_ghz=ENDLESS),
+        l2=L2(2**26, 100.0, ENDLESS, 0.0, ENDLESS, ENDLESS, 2**30, 0.0, 0.0, 0.0, ENDLESS),
         dram=Dram(bandwidth, 0.0, 1000.0, 0.0, 0.0),
         launch=structs.replace(nothing, **launch),
     )
@@ -36,9 +36,14 @@ def time_us(schedule, shape, machine, **options):
 
 
 @pytest.mark.parametrize(("depth", "round_trips"), [(1, 12), (2, 6), (3, 4), (4, 3), (12, 1)])
-@pytest.mark.parametrize("body", ["direct", "ring", "bulk-ring"])
+@pytest.mark.parametrize("body", ["ring", "bulk-ring"])
 def test_depth_divides_the_round_trips(body, depth, round_trips):
     assert time_us(BUILTIN[body](TILING, depth), (1, 8, 12 * 256), plain_machine()) == pytest.approx(2 + round_trips)
+
+
+@pytest.mark.parametrize(("depth", "round_trips"), [(1, 12), (2, 1 + 6), (3, 1 + 4), (4, 1 + 3), (12, 1)])
+def test_a_loop_over_registers_drains_them_before_each_trip(depth, round_trips):
+    assert time_us(direct(TILING, depth), (1, 8, 12 * 256), plain_machine()) == pytest.approx(2 + round_trips)
 
 
 def test_two_buffers_halve_the_round_trips_and_one_does_not():

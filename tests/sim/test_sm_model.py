@@ -3,8 +3,8 @@
 import pytest
 from msgspec import structs
 
-from pipelens import GemvOp, PDLLevel, Tiling
-from pipelens.sim.gemv.builtin import bulk_ring, direct, ring
+from pipelens import GemvOp, PDLLevel, Schedule, Tiling
+from pipelens.sim.gemv.builtin import bulk_ring, direct, ping_pong, ring
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.machine import L2, Dram, Launch, load_machine
 from pipelens.sim.model import machine_code
@@ -152,3 +152,30 @@ def test_the_fast_mode_extends_a_launch_that_bandwidth_limits():
     n, k = 8 * 4000, 256 * 1000
     machine = machine_with(sm={"count": 4}, dram={"bandwidth_gb_s": 2.0})
     assert time_ns(ring(TILING), (1, n, k), machine) == pytest.approx(2 * (n + 1) * k / 2.0, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "problem"),
+    [
+        (
+            ring(Tiling(16, 256, 128, prefetch_k=1024), 4),
+            Problem.of((1, 256, 8192), pdl_level=PDLLevel.ON, constant_weights=True),
+        ),
+        (Schedule(ring().ops, Tiling(8, 32, 1024), 2, derive_sync=False), Problem.of((1, 800, 65536))),
+    ],
+    ids=["prefetched", "with no waits"],
+)
+def test_the_fast_mode_extends_only_the_steady_state(schedule, problem):
+    fast, exact = (simulate_gemv(schedule, problem, H100, shortcuts=mode).time_us for mode in (True, False))
+    assert fast == pytest.approx(exact, rel=0.03)
+
+
+def test_no_load_lands_before_it_is_issued():
+    two_sms = structs.replace(H100, sm=structs.replace(H100.sm, count=2))
+    result = simulate_gemv(direct(Tiling(2, 32, 512)), Problem.of((1, 100, 1024), "fp32", transpose_b=False), two_sms)
+    assert min(span.duration_ns for span in result.timeline.spans) >= 0
+
+
+def test_reads_that_blocks_share_do_not_overfill_l2():
+    result = simulate_gemv(ping_pong(Tiling(32, 32, 64, tile_m=3)), Problem.of((17, 30000, 4096), "fp16"), H100)
+    assert 0.3 < result.pressure["L2"] <= 1

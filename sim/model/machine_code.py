@@ -1,0 +1,63 @@
+"""The size of the code that ptxas makes for each piece of a kernel.
+
+The figures are a least-squares fit to the disassembly of the development suite's kernels, not to their times.
+"""
+
+from typing import NamedTuple
+
+
+class Code(NamedTuple):
+    """A piece of machine code."""
+
+    slots: float
+    """The issue slots that it takes from a scheduler."""
+    cycles: float
+    """The stall counts that ptxas writes into it: how long a lone warp takes."""
+
+
+SET_UP = Code(26, 70)
+M_BLOCKS = Code(24, 97)
+"""Dividing the block's number, to find its rows of A."""
+BEFORE_WAIT = Code(27, 57)
+"""The addresses that are worked out before the PDL wait."""
+LOOP = Code(13, 29)
+
+LOAD = Code(1.8, 5.5)
+COPY = Code(3.3, 4.1)
+COPY_GROUP = Code(8.2, 13)
+"""For each op of copies: finding its slot, and committing it."""
+STRIDED = Code(1.5, 0.5)
+"""More, for each vector of B stored (K, N)."""
+PIECE = Code(3.2, 5.1)
+"""Each further piece of a vector that alignment splits."""
+NARROW_PIECE = Code(1, 3.6)
+"""Merging a piece that is less than a register."""
+GUARD_K = Code(2.1, 2.1)
+GUARDED_WORD = Code(0.45, 0.85)
+"""Zeroing a register that a guarded read may leave alone."""
+STORE = Code(1.5, 1.9)
+FRAG = Code(1.6, 3.2)
+
+BULK = Code(12, 41)
+BULK_GUARD_K = Code(10, 22)
+BULK_LINE = Code(27, 30)
+"""Finding a line. Its uniform instructions issue at half rate."""
+SKIPPED_LINE = Code(3, 0)
+
+FMA = Code(1.08, 1.13)
+WIDEN = {"fp32": Code(0, 0), "bf16": Code(1, 1.2), "fp16": Code(1, 1.9), "fp8": Code(1.85, 2.6)}
+"""Turning an element into fp32."""
+MMA = Code(5.3, 6.8)
+MMA_STEP = Code(1.8, 16)
+MMA_FP8 = Code(2.1, 2.3)
+
+FINISH = Code(8, 16)
+SHUFFLE = Code(2, 2)
+PARTIAL_SUM = Code(2, 5)
+"""Putting a warp's sum into LDS."""
+PART = Code(1.7, 3.9)
+"""Reading it back, and adding it."""
+OUTPUT = Code(13, 22)
+OUTPUT_OF_PARTS = Code(23, 54)
+CLUSTER = Code(36, 0)
+"""Sending a sum to the cluster's first block. The machine file has the time that this takes."""
