@@ -9,9 +9,11 @@ from collections import defaultdict
 from statistics import fmean, median
 
 from pipelens.sim.accuracy import Judged, assess
+from pipelens.sim.gemv import families
 from pipelens.sim.machine import load_machine
 from pipelens.sim.recording import load_recording
 from pipelens.sim.report import Table
+from pipelens.sim.search import pick
 
 
 def main() -> None:
@@ -20,19 +22,29 @@ def main() -> None:
     parser.add_argument("recording")
     parser.add_argument("--machine", type=load_machine, help="by default, the recording's card")
     arguments = parser.parse_args()
-    accuracy = assess(load_recording(arguments.recording), arguments.machine)
+    recording = load_recording(arguments.recording)
+    accuracy = assess(recording, arguments.machine)
+    built = {str(case.problem.build()): case.problem.build() for case in recording.cases}
     problems: dict[str, list[Judged]] = defaultdict(list)
     for case in accuracy.cases:
         problems[case.problem].append(case)
-    rows, shares = [], []
+    rows, shares, by_time = [], [], []
     for problem, cases in problems.items():
-        pick, best = min(cases, key=lambda case: case.predicted_us), min(case.measured_us for case in cases)
-        shares.append(best / pick.measured_us)
+        order = [str(schedule) for schedule in families.fastest(built[problem], accuracy.machine)]
+        leading = sorted(
+            (case for case in cases if case.schedule in order), key=lambda case: order.index(case.schedule)
+        )
+        ranked = [*leading, *cases]
+        winner = ranked[pick([case.predicted_us for case in ranked], len(leading))]
+        best = min(case.measured_us for case in cases)
+        shares.append(best / winner.measured_us)
+        by_time.append(best / min(cases, key=lambda case: case.predicted_us).measured_us)
         blind = best / median(case.measured_us for case in cases)
-        rows.append((problem, len(cases), pick.schedule, f"{best:.2f}", f"{shares[-1]:.1%}", f"{blind:.1%}"))
+        rows.append((problem, len(cases), winner.schedule, f"{best:.2f}", f"{shares[-1]:.1%}", f"{blind:.1%}"))
     title = f"Picked on {accuracy.machine.name}; speeds as shares of the best, {accuracy.header.label}"
     print(Table(title, ("problem", "candidates", "pick", "best us", "its speed", "the median's"), rows))
     print(f"mean {fmean(shares):.1%} (target 98%), worst {min(shares):.1%} (target 93%)")
+    print(f"by simulated time alone, with no rule for ties: mean {fmean(by_time):.1%}, worst {min(by_time):.1%}")
     print(f"{len(accuracy.left_out)} cases were left out, {accuracy.stale} of them as stale")
 
 

@@ -47,7 +47,8 @@ def tune(
     ctx = DeviceContext() if whole_number("confirm", confirm, 0) else None
     machine = machine_of(ctx) if ctx and machine is None else load_machine("h100" if machine is None else machine)
     schedules = families.everything(problem, machine) if own is None else [own, *families.variations(own, problem)]
-    result = rank(schedules, problem, machine, executor=executor, jobs=jobs, progress=progress)
+    preferred = len(families.fastest(problem, machine)) if own is None else 0
+    result = rank(schedules, problem, machine, preferred=preferred, executor=executor, jobs=jobs, progress=progress)
     result = replace(result, notes=tuple(_notes(asked, problem, own)))
     return _confirmed(result, confirm, ctx) if ctx else result
 
@@ -64,7 +65,11 @@ def _notes(asked: Problem, launched: Problem, own: Schedule | None) -> Iterator[
 
 
 def _confirmed(result: Tuning, count: int, ctx: DeviceContext) -> Tuning:
-    bench, top = Workbench(ctx), result.candidates[:count]
-    compile_all([generate(plan_on(ctx, each.schedule, result.problem)) for each in top], device_of(ctx).capability)
-    timed = [replace(each, measured_us=measure(bench, each.schedule, result.problem).time_us) for each in top]
-    return replace(result, candidates=[*timed, *result.candidates[count:]], measured_on=ctx.name)
+    bench, candidates = Workbench(ctx), list(result.candidates)
+    chosen = list(dict.fromkeys([result.favourite, *range(len(candidates))]))[:count]
+    plans = [plan_on(ctx, candidates[place].schedule, result.problem) for place in chosen]
+    compile_all(map(generate, plans), device_of(ctx).capability)
+    for place in chosen:
+        time_us = measure(bench, candidates[place].schedule, result.problem).time_us
+        candidates[place] = replace(candidates[place], measured_us=time_us)
+    return replace(result, candidates=candidates, measured_on=ctx.name)

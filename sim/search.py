@@ -1,6 +1,6 @@
 """Picks the schedule that simulates fastest."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.gemv.schedule import Schedule
@@ -21,5 +21,10 @@ def choose(candidates: Iterable[Schedule], problem: Problem, machine: Machine) -
             refusal = error
     if not timed:
         raise refusal
-    fastest = min(time for time, _ in timed)
-    return next(schedule for time, schedule in timed if time <= fastest * (1 + TIE))
+    return timed[pick([time for time, _ in timed], len(timed))][1]
+
+
+def pick(times: Sequence[float], preferred: int) -> int:
+    """The first of the leading `preferred` times that ties with the shortest of all, or else that shortest one."""
+    fastest = min(times)
+    return next((index for index in range(preferred) if times[index] <= fastest * (1 + TIE)), times.index(fastest))

@@ -21,7 +21,8 @@ from pipelens.sim.suite_draws import (
 )
 
 HELD_OUT_SEED = 2
-"""Draws the held-out and tuning suites. Change it, and record again, once the model has been tuned on them."""
+TUNING_SEED = 3
+"""These draw the held-out and tuning suites. Change one, and record again, once its recording has shaped a choice."""
 
 SUITES = ("ten", "speed", "compare", "development", "held-out", "tuning")
 CHOSEN = "gemv_gpu"
@@ -134,9 +135,7 @@ def _drawn(seed: str, count: int, pool: list[Weights]) -> list[Trial]:
 
 def _tuning_problems() -> list[Problem]:
     taken = _taken(_development_weights(), _held_out_weights())
-    pool = draw_weights(
-        f"tuning {HELD_OUT_SEED}", 10, taken, sizes=(4e6, 3e8), lengths=(2048, 16_000), dtypes=("bf16",)
-    )
+    pool = draw_weights(f"tuning {TUNING_SEED}", 10, taken, sizes=(4e6, 3e8), lengths=(2048, 16_000), dtypes=("bf16",))
     unusual = {2: (4, True), 4: (1, False), 6: (8, True)}
     kinds = [unusual.get(number, (1, True)) for number in range(len(pool))]
     return [Problem(m, w.n, w.k, transpose_b=layout) for w, (m, layout) in zip(pool, kinds, strict=True)]

@@ -16,7 +16,7 @@ from pipelens.sim.machine import Machine
 from pipelens.sim.recording_programs import StoredProblem, StoredSchedule, fingerprint
 from pipelens.sim.report import Part, Table, as_html, as_text
 from pipelens.sim.result import Simulation
-from pipelens.sim.search import TIE
+from pipelens.sim.search import TIE, pick
 from pipelens.sim.simulator import predict_us, simulate_gemv
 from pipelens.sim.workers import Progress, map_on, no_progress
 
@@ -76,12 +76,14 @@ class Tuning:
     """The card that confirmed the first few."""
     notes: Sequence[str] = ()
     """What was ranked in place of what was asked, and why."""
+    favourite: int = 0
+    """The candidate that wins unless some are measured: a tie goes to the one that `gemv_gpu` prefers."""
 
     @property
     def best(self) -> Candidate:
-        """The fastest of the candidates that were measured or, if none was, the fastest in simulation."""
+        """The fastest of the candidates that were measured or, if none was, the favourite."""
         measured = [candidate for candidate in self.candidates if candidate.measured_us]
-        return min(measured, key=lambda candidate: candidate.measured_us or 0, default=self.candidates[0])
+        return min(measured, key=lambda candidate: candidate.measured_us or 0, default=self.candidates[self.favourite])
 
     def time_by_depth(self) -> dict[int, float]:
         """The simulated time of the winner's body and tiling, at each depth that fits."""
@@ -99,7 +101,8 @@ class Tuning:
         if candidate is self.candidates[0]:
             return f"limited by {own.bottleneck}"
         if own.time_us <= (1 + TIE) * first.time_us:
-            return f"a tie, within {TIE:.0%}"
+            preferred = candidate is self.candidates[self.favourite]
+            return f"a tie, within {TIE:.0%}" + ", and gemv_gpu prefers it" * preferred
         if own.bottleneck != first.bottleneck:
             return f"limited by {own.bottleneck} instead"
         cause = max(own.shares_us, key=lambda cause: own.shares_us[cause] - first.shares_us.get(cause, 0))
@@ -118,7 +121,7 @@ class Tuning:
             "notes": list(self.notes),
             "measured_source": "live" if self.measured_on else None,
             "measured_on": self.measured_on,
-            "best": self.candidates.index(self.best),
+            "best": self._top(top).index(self.best),
             "candidates": [
                 {
                     "description": str(candidate.schedule),
@@ -143,7 +146,8 @@ class Tuning:
         return as_html(self._parts(_SHOWN))
 
     def _top(self, top: int | None) -> list[Candidate]:
-        return [c for place, c in enumerate(self.candidates) if top is None or place < top or c.measured_us]
+        shown = {*range(len(self.candidates) if top is None else top), self.favourite}
+        return [candidate for place, candidate in enumerate(self.candidates) if place in shown or candidate.measured_us]
 
     def _parts(self, top: int) -> Iterator[Part]:
         machine = self.machine.label
@@ -151,7 +155,7 @@ class Tuning:
         title = f"{len(self.candidates)} schedules for {self.problem}, simulated on {machine}"
         title += f"; {self.refused} more do not fit or have a race" if self.refused else ""
         yield from self.notes
-        yield Table(title, headings, [self._row(place, each) for place, each in enumerate(self._top(top), 1)])
+        yield Table(title, headings, list(map(self._row, self._top(top))))
         if self.measured_on:
             yield f"The measured times are live, on {self.measured_on}. The winner is the fastest of them."
         best, won = self.best, self.best.prediction
@@ -166,10 +170,10 @@ class Tuning:
         firsts = {candidate.schedule.name: candidate for candidate in reversed(self.candidates)}
         others = sorted((c for name, c in firsts.items() if name != best.schedule.name), key=self.candidates.index)
         if others:
-            others_rows = [self._row(self.candidates.index(candidate) + 1, candidate) for candidate in others]
-            yield Table("The best of each other body", headings, others_rows)
+            yield Table("The best of each other body", headings, list(map(self._row, others)))
 
-    def _row(self, place: int, candidate: Candidate) -> list[object]:
+    def _row(self, candidate: Candidate) -> list[object]:
+        place = self.candidates.index(candidate) + 1
         measured = [f"{candidate.measured_us:.2f}" if candidate.measured_us else ""] * bool(self.measured_on)
         slower = f"{candidate.simulated_us / self.candidates[0].simulated_us - 1:.1%}"
         return [place, candidate.schedule, f"{candidate.simulated_us:.2f}", *measured, slower, self.verdict(candidate)]
@@ -180,22 +184,27 @@ def rank(
     problem: Problem,
     machine: Machine,
     *,
+    preferred: int = 0,
     executor: Executor | None = None,
     jobs: int | None = None,
     progress: Progress = no_progress,
 ) -> Tuning:
-    """Simulate each distinct schedule that fits. Among equals, the earlier wins."""
+    """Simulate each distinct schedule that fits. The first `preferred` of them win ties, in their order."""
     schedules = list(schedules)
     stored = list(map(StoredSchedule.of, schedules))
     results = map_on(partial(_predict, problem, machine), stored, executor, jobs, progress)
     distinct: dict[str, Candidate] = {}
-    for schedule, result in zip(schedules, results, strict=True):
+    leading = 0
+    for index, (schedule, result) in enumerate(zip(schedules, results, strict=True)):
         if not isinstance(result, str):
             distinct.setdefault(result[0], Candidate(schedule, result[1]))
+            leading = len(distinct) if index < preferred else leading
     refusals = [result for result in results if isinstance(result, str)]
     if not distinct:
         raise ValueError(f"no candidate can serve {problem}" + (f". The first: {refusals[0]}" if refusals else ""))
-    return Tuning(problem, machine, sorted(distinct.values(), key=lambda each: each.simulated_us), len(refusals))
+    found = list(distinct.values())
+    ranked, winner = sorted(found, key=lambda each: each.simulated_us), pick([c.simulated_us for c in found], leading)
+    return Tuning(problem, machine, ranked, len(refusals), favourite=ranked.index(found[winner]))
 
 
 def _predict(problem: Problem, machine: Machine, stored: StoredSchedule) -> tuple[str, Prediction] | str:

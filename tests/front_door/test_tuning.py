@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from pipelens import Schedule, simulate, tune
 from pipelens.cli import app
+from pipelens.gpu.variants import schedule_for
 from pipelens.sim.gemv.builtin import ring
 from pipelens.sim.tuning import rebuild_schedule
 
@@ -84,3 +85,11 @@ def test_confirming_measures_the_first_few(ctx):
     confirmed = tune(SHAPE, "ring", confirm=2, jobs=1)
     assert [bool(candidate.measured_us) for candidate in confirmed.candidates[:3]] == [True, True, False]
     assert confirmed.measured_on == ctx.name
+
+
+def test_the_winner_is_what_gemv_gpu_would_run_if_it_ties_with_the_fastest():
+    result = tune((1, 4096, 4096), jobs=1)
+    assert str(result.best.schedule) == str(schedule_for(None, result.problem, result.machine))
+    saved = result.to_dict(top=1)
+    assert saved["candidates"][saved["best"]]["description"] == str(result.best.schedule)
+    assert result.best.simulated_us > result.candidates[0].simulated_us

@@ -12,7 +12,7 @@ from pipelens.sim.gemv.builtin import BUILTIN, direct, ring
 from pipelens.sim.gemv.problem import ELEMENT_BYTES, Problem
 from pipelens.sim.gemv.registers import registers_per_thread
 from pipelens.sim.machine import load_machine
-from pipelens.sim.search import choose
+from pipelens.sim.search import choose, pick
 from pipelens.sim.simulator import place
 
 H100 = load_machine("h100")
@@ -64,3 +64,8 @@ def test_the_register_estimate_against_ptxas(tmp_path):
         spilled, used = map(int, found.groups())
         assert spilled <= 16, plan.schedule
         assert registers_per_thread(plan) == pytest.approx(used, rel=0.3), plan.schedule
+
+
+@pytest.mark.parametrize(("preferred", "winner"), [(0, 3), (1, 3), (2, 1), (4, 1)])
+def test_a_tie_goes_to_the_first_that_is_preferred(preferred, winner):
+    assert pick([110.0, 103.0, 101.0, 100.0], preferred) == winner
