@@ -85,7 +85,7 @@ def device_view(array: Any, name: str = "the array") -> DeviceView:
         return DeviceView(array.data_ptr(), tuple(array.shape), array.stride(), _named_type(array.dtype))
     if not is_device_array(array):
         raise TypeError(
-            f"{name} is a {type(array).__name__} that is not in GPU memory: copy it there first, "
+            f"{name} ({type(array).__name__}) is not in GPU memory: copy it there first, "
             "with ctx.to_device(array) or your library's own call"
         )
     return _from_interface(array) if hasattr(array, "__cuda_array_interface__") else _from_dlpack(array)

@@ -60,7 +60,7 @@ def test_a_view_can_be_handed_to_other_libraries():
 @pytest.mark.parametrize("array", [MATRIX, [[1.0]], None, WithDLPack(MATRIX, device=1), WithDLPack])
 def test_what_is_not_on_a_gpu_is_refused(array):
     assert not is_device_array(array)
-    with pytest.raises(TypeError, match=r"B is a .* not in GPU memory"):
+    with pytest.raises(TypeError, match=r"B \(.*\) is not in GPU memory"):
         device_view(array, "B")
 
 

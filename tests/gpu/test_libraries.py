@@ -56,7 +56,7 @@ def test_torch_views_and_parameters(ctx, torch):
     gemv_gpu(wide[:, ::2], a[:, 1:], weight.T[1:], ctx, elementwise_lambda_fn=lambda idx, value: value + bias[idx[1]])
     np.testing.assert_array_equal(wide.cpu().numpy()[:, ::2], A[:, 1:] @ B.T[1:] + np.arange(40))
     assert not wide[:, 1::2].any().item()
-    with pytest.raises(TypeError, match="A is a Tensor that is not in GPU memory"):
+    with pytest.raises(TypeError, match=r"A \(Tensor\) is not in GPU memory"):
         gemv_gpu(wide[:, :40], torch.from_numpy(A), weight, ctx, transpose_b=True)
 
 

@@ -19,7 +19,7 @@ FAULTS = {
     "layout": (ValueError, "did you mean transpose_b=True", lambda c, a, b: {"transpose_b": False}),
     "stride": (ValueError, "A has strides", lambda c, a, b: {"a": b._replace(shape=(1, 64), strides=(128, 2))}),
     "overlap": (ValueError, "C overlaps A", lambda c, a, b: {"a": c._replace(shape=(1, 64))}),
-    "host array": (TypeError, "A is a ndarray that is not in GPU memory", lambda c, a, b: {"a": HOST}),
+    "host array": (TypeError, r"A \(ndarray\) is not in GPU memory", lambda c, a, b: {"a": HOST}),
     "host pointer": (ValueError, "A is not in the memory", lambda c, a, b: {"a": a._replace(pointer=HOST.ctypes.data)}),
     "context": (TypeError, "ctx must be a DeviceContext", lambda c, a, b: {"ctx": None}),
     "level": (ValueError, "pdl_level .*OVERLAP_AT_BEGINNING", lambda c, a, b: {"pdl_level": 7}),
