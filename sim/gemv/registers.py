@@ -9,7 +9,7 @@ from pipelens.sim.pipeline.buffers import Route, Space
 # These hold for every NVIDIA card since Ampere.
 MAX_REGISTERS = 255
 _REGISTERS_PER_SCHEDULER = 16384
-_SCHEDULERS = 4
+SCHEDULERS = 4
 _GRANULE = 8
 _MAX_WARPS, _MAX_BLOCKS = 64, 32
 
@@ -49,14 +49,14 @@ def registers_per_thread(plan: Plan) -> int:
 
 def register_limit(threads: int) -> int:
     """The most registers that each thread of such a block can have."""
-    warps = ceil_div(threads // WARP, _SCHEDULERS)
+    warps = ceil_div(threads // WARP, SCHEDULERS)
     return min(MAX_REGISTERS, _REGISTERS_PER_SCHEDULER // (warps * WARP) // _GRANULE * _GRANULE)
 
 
 def blocks_that_fit(plan: Plan, slack: int = 0) -> int:
     """How many blocks an SM's registers hold."""
     per_warp = ceil_div(registers_per_thread(plan) + slack, _GRANULE) * _GRANULE * WARP
-    warps = min(_MAX_WARPS, _SCHEDULERS * (_REGISTERS_PER_SCHEDULER // per_warp))
+    warps = min(_MAX_WARPS, SCHEDULERS * (_REGISTERS_PER_SCHEDULER // per_warp))
     return max(1, min(_MAX_BLOCKS, warps // (plan.tiling.threads // WARP)))
 
 

@@ -11,13 +11,15 @@ from pipelens.sim.model.instructions import Costs
 from pipelens.sim.model.launch import run_launches
 from pipelens.sim.model.loads import Load
 from pipelens.sim.model.script import Work, write_script
-from pipelens.sim.model.shortcuts import queues_of, sm_groups
+from pipelens.sim.model.shortcuts import queues_of, sm_groups, split_groups
 from pipelens.sim.pipeline.buffers import Buffer, Space
 from pipelens.sim.pipeline.ops import OpRole
 from pipelens.sim.pipeline.program import Barrier, Event, Phase, Run
 from pipelens.timeline.model import Counter, Span, Timeline
 
 _MAX_BLOCK_STEPS = 20_000
+_SMS, _FEW_STEPS = 4, 2000
+"""A launch of so few steps is simulated on about as many SMs as its prediction was."""
 _LANES = {
     OpRole.SHARED_STORE: ("store", "LDS"),
     OpRole.FRAGMENT_LOAD: ("frag", "LDS"),
@@ -32,7 +34,8 @@ def draw_timeline(footprint: Footprint, costs: Costs) -> Timeline:
             f"the timeline would hold {steps} tiles on one SM, and {_MAX_BLOCK_STEPS} is the limit: use a smaller shape"
         )
     script, queues = write_script(footprint, costs), queues_of(footprint, costs)
-    outcome = run_launches(footprint, script, sm_groups(footprint), queues, log=True)
+    groups = split_groups(sm_groups(footprint), _SMS if steps * footprint.crews <= _FEW_STEPS else 1)
+    outcome = run_launches(footprint, script, groups, queues, log=True)
     log = outcome.tally.log or []
     # Launches that overlap leave no gap, and last longer than the interval between them.
     start = min(happening.start for happening in log)

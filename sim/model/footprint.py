@@ -8,14 +8,13 @@ from math import gcd
 from pipelens.sim.gemv.ops import A, B, GemvOp
 from pipelens.sim.gemv.plan import LINE_BYTES, Plan, ceil_div
 from pipelens.sim.gemv.problem import Problem
-from pipelens.sim.gemv.registers import blocks_that_fit
+from pipelens.sim.gemv.registers import SCHEDULERS, blocks_that_fit
 from pipelens.sim.gemv.schedule import WARP
 from pipelens.sim.machine import Machine
 from pipelens.sim.pipeline.buffers import Access, Space
 from pipelens.sim.pipeline.program import Barrier
 from pipelens.sim.result import Traffic
 
-SCHEDULERS = 4
 _REGISTERS_ASSUMED = 65536
 _CARVING_BYTES = 33 * 1024
 

@@ -1,6 +1,7 @@
 """The size of the code that ptxas makes for each piece of a kernel.
 
-The figures are a least-squares fit to the disassembly of the development suite's kernels, not to their times.
+Most figures are a least-squares fit to the disassembly of the development suite's kernels. Those of the reduction were
+read from it. COPY_GROUP and BULK_LINE add the cost of half-rate instructions, as the development recording showed it.
 """
 
 from typing import NamedTuple

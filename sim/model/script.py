@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipelens.sim.gemv.plan import ceil_div
-from pipelens.sim.model.footprint import SCHEDULERS, Footprint
+from pipelens.sim.gemv.registers import SCHEDULERS
+from pipelens.sim.model.footprint import Footprint
 from pipelens.sim.model.instructions import UNITS, Cost, Costs
 from pipelens.sim.model.lanes import WORD_BYTES
 from pipelens.sim.model.loads import Load, Loads

@@ -61,7 +61,7 @@ def run_quickly(footprint: Footprint, costs: Costs) -> Outcome:
     waves, parts = _affordable(footprint, sum(map(len, scripts)))
 
     def run(script: Sequence[Action]) -> Outcome:
-        chips = (_split(sm_groups(footprint, skipped), parts) for skipped in waves)
+        chips = (split_groups(sm_groups(footprint, skipped), parts) for skipped in waves)
         return _extend([run_launches(footprint, script, groups, queues) for groups in chips], waves)
 
     return _extend(list(map(run, scripts)), steps)
@@ -72,13 +72,13 @@ def _affordable(footprint: Footprint, actions: int) -> tuple[tuple[int, ...], in
     count = footprint.plan.blocks // (footprint.sms * footprint.resident)
     for least, parts in _DETAIL:
         waves = _samples(count, least)
-        blocks = sum(each for skipped in waves for _, each in _split(sm_groups(footprint, skipped), parts))
+        blocks = sum(each for skipped in waves for _, each in split_groups(sm_groups(footprint, skipped), parts))
         if blocks * footprint.crews * actions * launches_for(footprint) <= _BUDGET:
             break
     return waves, parts
 
 
-def _split(groups: Sequence[tuple[int, int]], parts: int) -> list[tuple[int, int]]:
+def split_groups(groups: Sequence[tuple[int, int]], parts: int) -> list[tuple[int, int]]:
     """About `parts` groups of SMs, of much the same size, in place of one for each kind."""
     total, smaller = sum(weight for weight, _ in groups), []
     for weight, blocks in groups:
