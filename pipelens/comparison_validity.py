@@ -8,6 +8,7 @@ import numpy as np
 from pipelens.gpu.context import DeviceContext
 from pipelens.gpu.dispatch import gemv_gpu
 from pipelens.gpu.launch import plan_on
+from pipelens.gpu.validation.cases import MAX_ELEMENTS, too_large
 from pipelens.reference.bound import check_output
 from pipelens.reference.dtypes import DTYPES, Array
 from pipelens.reference.inputs import make_operands
@@ -19,7 +20,6 @@ from pipelens.sim.gemv.schedule import WARP, Schedule
 
 _DATA = {"integers": "exact integers", "normal": "real values"}
 _TIMINGS: dict[str, Timing] = {"integers": "late", "normal": "random"}
-_MAX_ELEMENTS = 2**31
 # What the interpreter takes on, in all about a second's work: rows of A, weights, and instructions over all warps.
 _SAMPLE_M, _SAMPLE_WEIGHTS, _SAMPLE_INSTRUCTIONS = 16, 2**24, 30_000
 _SAMPLE_N, _SAMPLE_K = 2**14, 2**18
@@ -38,10 +38,10 @@ class Validity:
 
 def validate_on_gpu(schedule: Schedule, problem: Problem, ctx: DeviceContext) -> Validity:
     """Run the kernel as `gemv_gpu` does, and check every element of C."""
-    m, n, k = problem.shape
-    if max(m * k, n * k, 8 * m * n) > _MAX_ELEMENTS:
+    m, n, _ = problem.shape
+    if too_large(problem.shape):
         raise ValueError(
-            f"{problem} is too large to validate, since A and B may have {_MAX_ELEMENTS} elements and C an eighth of "
+            f"{problem} is too large to validate, since A and B may have {MAX_ELEMENTS} elements and C an eighth of "
             "that: use a smaller shape, or only simulate it"
         )
     plan_on(ctx, schedule, as_launched(problem))

@@ -6,7 +6,16 @@ from numbers import Number
 from typing import Any
 
 from pipelens.gpu.context import DeviceContext, NoGPUError
-from pipelens.gpu.validation.cases import COMMON_TYPES, EDGE_SHAPES, Case, Types, on_weights, random_families, sweep
+from pipelens.gpu.validation.cases import (
+    COMMON_TYPES,
+    EDGE_SHAPES,
+    Case,
+    Types,
+    on_weights,
+    random_families,
+    sweep,
+    too_large,
+)
 from pipelens.gpu.validation.judging import run_cases
 from pipelens.gpu.validation.result import Failure, Validation
 from pipelens.gpu.validation.runners import Generated, GpuFunction, HostFunction, Interpreter, Runner, UserFunction
@@ -21,7 +30,6 @@ __all__ = ["Failure", "Validation", "validate"]
 
 Kernel = Schedule | GEMVAlgorithm | str | os.PathLike[str] | Callable[..., Any] | None
 
-_MAX_ELEMENTS = 2**31
 _MAX_RANDOM_CASES = 10**6
 
 
@@ -69,7 +77,7 @@ def _shapes(given: Any) -> list[Shape]:
         listed = [given]
     shapes = [as_shape(shape) for shape in listed]
     for m, n, k in shapes:
-        if max(m * k, n * k, 8 * m * n) > _MAX_ELEMENTS:
+        if too_large((m, n, k)):
             raise ValueError(
                 f"{m},{n},{k} is too large to validate: keep A and B within 2^31 elements, and C within 2^28"
             )

@@ -34,6 +34,13 @@ EDGE_SHAPES: tuple[Shape, ...] = (
 )
 _FAMILY = 10
 """Random cases that share a schedule, and most often its compiled kernel."""
+MAX_ELEMENTS = 2**31
+
+
+def too_large(shape: Shape) -> bool:
+    """Whether A or B has more than MAX_ELEMENTS, or C more than an eighth of that."""
+    m, n, k = shape
+    return max(m * k, n * k, 8 * m * n) > MAX_ELEMENTS
 
 
 class Types(NamedTuple):
