@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from pipelens.sim.gemv.problem import Problem
-from pipelens.sim.gemv.schedule import PDLLevel
+from pipelens.sim.gemv.schedule import PDLLevel, Schedule
 from pipelens.sim.recording import Case, Recording
 from pipelens.sim.report import Part, Table, as_text
 from pipelens.sim.suites import CHOSEN, LEAST_FP8_BYTES, TEN_SHAPES
@@ -106,22 +106,23 @@ class SpeedReport:
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self.stale = sum(case.current_schedule() is None for case in recording.cases)
+        schedules = [case.current_schedule() for case in recording.cases]
+        self.stale = sum(schedule is None for schedule in schedules)
         self._peers: dict[Problem, dict[str, float]] = defaultdict(dict)
         for entry in recording.peers:
             self._peers[entry.problem.build()][entry.peer] = entry.time_us
-        self._alone: list[Case] = []
-        self.series = list(self._arrange())
+        self._alone: list[tuple[Case, str]] = []
+        self.series = list(self._arrange(schedules))
 
-    def _arrange(self) -> Iterator[Series]:
+    def _arrange(self, schedules: list[Schedule | None]) -> Iterator[Series]:
         found: dict[tuple[str, str, Problem, str], dict[Layer, float]] = defaultdict(dict)
-        for case in self.recording.cases:
-            problem = case.problem.build()
+        for case, schedule in zip(self.recording.cases, schedules, strict=True):
+            problem, described = case.problem.build(), str(schedule or f"{case.schedule.name} (stale)")
             baseline = next((peer for peer in (CUBLAS, BARE_READ) if peer in self._peers[for_peers(problem)]), None)
             if baseline is None:
-                self._alone.append(case)
+                self._alone.append((case, described))
                 continue
-            layer, kernel = (problem.n, problem.k), CHOSEN if case.family == CHOSEN else _described(case)
+            layer, kernel = (problem.n, problem.k), CHOSEN if case.family == CHOSEN else described
             key = _GROUPS[layer not in TEN_SHAPES], kernel, replace(problem, n=1, k=1), baseline
             found[key][layer] = case.measurement.time_us
         for key in sorted(found, key=lambda key: (_GROUPS.index(key[0]), _rank(key[2]))):
@@ -175,9 +176,9 @@ class SpeedReport:
         for group in _GROUPS:
             yield from _group_tables([series for series in self.series if series.group == group])
         if len(self._alone) > _MOST_LISTED:
-            yield Table("Cases", ("family", "count"), list(Counter(case.family for case in self._alone).items()))
+            yield Table("Cases", ("family", "count"), list(Counter(case.family for case, _ in self._alone).items()))
         elif self._alone:
-            rows = [(c.problem.build(), _described(c), f"{c.measurement.time_us:.2f}") for c in self._alone]
+            rows = [(c.problem.build(), name, f"{c.measurement.time_us:.2f}") for c, name in self._alone]
             yield Table("Times", ("problem", "schedule", "us"), rows)
 
 
@@ -208,10 +209,6 @@ def _summary(series: Series) -> list[str]:
 
 def _rank(problem: Problem) -> tuple[object, ...]:
     return problem.b_dtype, not problem.transpose_b, problem.m, problem.pdl_level, problem.constant_weights
-
-
-def _described(case: Case) -> str:
-    return str(case.current_schedule() or f"{case.schedule.name} (stale)")
 
 
 def _layer_name(layer: Layer) -> str:
