@@ -13,7 +13,7 @@ from pipelens.sim.gemv.layout import suits_tensor_cores
 from pipelens.sim.gemv.limits import plan_within
 from pipelens.sim.gemv.ops import A, B, GemvOp
 from pipelens.sim.gemv.plan import Plan, ceil_div
-from pipelens.sim.gemv.problem import ELEMENT_BYTES, VECTOR_BYTES, Problem
+from pipelens.sim.gemv.problem import ELEMENT_BYTES, Problem
 from pipelens.sim.gemv.schedule import PDLLevel, Schedule, Tiling
 from pipelens.sim.machine import Machine, load_machine
 from pipelens.sim.pipeline.body import PipelineBody
@@ -89,7 +89,7 @@ def draw_weights(
 
 def _body_of(name: str, rng: Random, problem: Problem) -> Schedule:
     """A built-in body at any depth, with a tiling that may be good or bad."""
-    vector, depth = VECTOR_BYTES // ELEMENT_BYTES[problem.b_dtype], rng.choice(_DEPTHS)
+    vector, depth = problem.b_vector, rng.choice(_DEPTHS)
     threads, tile_m = rng.choice((64, 128, 256, 256, 512)), min(problem.m, rng.choice((2, 4, 4, 8)))
     if problem.m == 1 and problem.transpose_b and rng.random() < 0.2:
         return BUILTIN[name](depth=depth)

@@ -10,7 +10,7 @@ from pipelens.sim.gemv.layout import MMA_LANES, suits_tensor_cores
 from pipelens.sim.gemv.limits import HOPPER
 from pipelens.sim.gemv.ops import GemvOp
 from pipelens.sim.gemv.plan import ceil_div
-from pipelens.sim.gemv.problem import ELEMENT_BYTES, VECTOR_BYTES, Problem
+from pipelens.sim.gemv.problem import ELEMENT_BYTES, Problem
 from pipelens.sim.gemv.schedule import WARP, PDLLevel, Schedule, Tiling
 from pipelens.sim.machine import Machine
 
@@ -25,7 +25,7 @@ _MAX_FMA_M = 4
 
 def warp_per_output(problem: Problem, vector: int | None = None) -> Schedule:
     """GEMV_KERNEL, with `vector` 1, and GEMV_KERNEL_VECTOR."""
-    step = WARP * (vector or _vector(problem))
+    step = WARP * (vector or problem.b_vector)
     loads = min(8, ceil_div(problem.k, step))
     return direct(Tiling(rows=4, threads=4 * WARP, tile_k=loads * step, vector=vector), slices=loads)
 
@@ -77,7 +77,7 @@ def frugal(problem: Problem, machine: Machine, tile_m: int | None = None) -> lis
     wider = max(problem.b_dtype, problem.a_dtype, key=ELEMENT_BYTES.__getitem__)
     plain = replace(problem, b_dtype=wider, constant_weights=False)
     return [
-        schedule.replace(tiling=replace(schedule.tiling, vector=_vector(plain)))
+        schedule.replace(tiling=replace(schedule.tiling, vector=plain.b_vector))
         for schedule in along_k(plain, machine, tile_m or min(problem.m, _MAX_FMA_M))
     ]
 
@@ -109,7 +109,7 @@ class _Cut(NamedTuple):
 
 
 def _row_tilings(problem: Problem, machine: Machine, tile_m: int, most_loads: int) -> dict[Tiling, _Cut]:
-    vector, tilings = _vector(problem), dict[Tiling, _Cut]()
+    vector, tilings = problem.b_vector, dict[Tiling, _Cut]()
     for own_rows, loads, most in product((_MAX_OWN_ROWS, 4, 2, 1), (1, 2, 4), (256, 512, 128)):
         if not (1 if tile_m > _MAX_FMA_M else 2) <= own_rows * loads <= most_loads:
             continue
@@ -123,7 +123,7 @@ def _row_tilings(problem: Problem, machine: Machine, tile_m: int, most_loads: in
 
 def along_n(problem: Problem, machine: Machine) -> list[Schedule]:
     """B stored (K, N): a block owns a band of columns, and a cluster shares K so that the bands can be wide."""
-    vector, tile_m, tilings = _vector(problem), min(problem.m, _MAX_FMA_M), []
+    vector, tile_m, tilings = problem.b_vector, min(problem.m, _MAX_FMA_M), []
     for groups, (threads, loads) in product((2, 4, 8, 16, 32), ((256, 8), (512, 8), (256, 4))):
         rows, lanes = groups * vector, threads // groups
         if groups > 2 and rows >= 2 * problem.n:
@@ -139,7 +139,7 @@ def along_n(problem: Problem, machine: Machine) -> list[Schedule]:
 
 def on_tensor_cores(problem: Problem, machine: Machine) -> list[Schedule]:
     """B stored (N, K), and up to 16 rows of A a block: through registers, or through a ring of asynchronous copies."""
-    step, plain, rings = MMA_LANES * _vector(problem), [], []
+    step, plain, rings = MMA_LANES * problem.b_vector, [], []
     for rows, most_warps in ((8, 8), (8, 16), (16, 4), (16, 8), (16, 16)):
         for split in _splits(problem, machine, ceil_div(problem.n, rows) * most_warps // 4, 16 * step):
             warps = _even_share(WARP * ceil_div(problem.k, 4 * step * split), WARP * most_warps) // WARP
@@ -161,7 +161,7 @@ def everything(problem: Problem, machine: Machine) -> list[Schedule]:
 
 def variations(schedule: Schedule, problem: Problem) -> Iterator[Schedule]:
     """One body over a range of depths and tilings. Those that cannot serve `problem` are for the caller to drop."""
-    vector, tile_m = _vector(problem), min(problem.m, _MAX_FMA_M)
+    vector, tile_m = problem.b_vector, min(problem.m, _MAX_FMA_M)
     if problem.transpose_b:
         shapes = [(rows, 256, vectors * vector) for rows, vectors in ((16, 16), (16, 32), (8, 64), (8, 128), (2, 256))]
     else:
@@ -170,10 +170,6 @@ def variations(schedule: Schedule, problem: Problem) -> Iterator[Schedule]:
     for tiling, depth in product(tilings, (1, 2, 4, 8)):
         if depth == 1 or depth * tiling.tile_k <= problem.k:
             yield schedule.replace(tiling=tiling, depth=depth)
-
-
-def _vector(problem: Problem) -> int:
-    return VECTOR_BYTES // ELEMENT_BYTES[problem.b_dtype]
 
 
 def _even_share(pieces: int, most: int) -> int:

@@ -68,7 +68,7 @@ class Layout:
 
 def lay_out(tiling: Tiling, problem: Problem, cells: int, tensor_cores: bool) -> Layout:
     """Arrange the threads, or raise ValueError if the tiling cannot be shared evenly."""
-    vector = min(tiling.vector or VECTOR_BYTES, VECTOR_BYTES // ELEMENT_BYTES[problem.b_dtype])
+    vector = min(tiling.vector or VECTOR_BYTES, problem.b_vector)
     if tensor_cores:
         return _on_tensor_cores(tiling, problem, cells)
     if problem.transpose_b:
@@ -115,7 +115,7 @@ def _on_tensor_cores(tiling: Tiling, problem: Problem, cells: int) -> Layout:
         )
     if tiling.rows % MMA_ROWS:
         raise ValueError(f"MMA multiplies {MMA_ROWS} rows at a time: make rows a multiple of it, not {tiling.rows}")
-    vector = VECTOR_BYTES // ELEMENT_BYTES[problem.b_dtype]
+    vector = problem.b_vector
     quads = _pieces_of_cell(tiling, cells, vector * MMA_LANES, f"a warp's step of {vector * MMA_LANES} elements")
     warps_along_k = gcd(quads, tiling.threads // WARP)
     lanes = warps_along_k * MMA_LANES

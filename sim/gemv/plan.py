@@ -92,6 +92,11 @@ class Plan:
         return ceil_div(self.problem.n, self.tiling.rows) * self.m_blocks * self.tiling.split_k
 
     @property
+    def cell_k(self) -> int:
+        """The length in K of a cell, the finest slice of a tile."""
+        return self.tiling.tile_k // self.layout.cells
+
+    @property
     def ragged_k(self) -> bool:
         """Whether the last tile hangs over the end of K."""
         return self.problem.k != self.tiles * self.tiling.tile_k * self.tiling.split_k

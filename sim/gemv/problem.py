@@ -79,6 +79,11 @@ class Problem:
         return self.m * self.k * ELEMENT_BYTES[self.a_dtype]
 
     @property
+    def b_vector(self) -> int:
+        """The elements of B in the widest load."""
+        return VECTOR_BYTES // ELEMENT_BYTES[self.b_dtype]
+
+    @property
     def b_bytes(self) -> int:
         """The size of B."""
         return self.n * self.k * ELEMENT_BYTES[self.b_dtype]

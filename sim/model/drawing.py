@@ -8,10 +8,9 @@ from pipelens.sim.gemv.ops import A
 from pipelens.sim.model.block import Happening
 from pipelens.sim.model.footprint import Footprint
 from pipelens.sim.model.instructions import Costs
-from pipelens.sim.model.launch import run_launches
 from pipelens.sim.model.loads import Load
-from pipelens.sim.model.script import Work, write_script
-from pipelens.sim.model.shortcuts import queues_of, sm_groups, split_groups
+from pipelens.sim.model.script import Work
+from pipelens.sim.model.shortcuts import run_every_step, sm_groups, split_groups
 from pipelens.sim.pipeline.buffers import Buffer, Space
 from pipelens.sim.pipeline.ops import OpRole
 from pipelens.sim.pipeline.program import Barrier, Event, Phase, Run
@@ -33,9 +32,8 @@ def draw_timeline(footprint: Footprint, costs: Costs) -> Timeline:
         raise ValueError(
             f"the timeline would hold {steps} tiles on one SM, and {_MAX_BLOCK_STEPS} is the limit: use a smaller shape"
         )
-    script, queues = write_script(footprint, costs), queues_of(footprint, costs)
     groups = split_groups(sm_groups(footprint), _SMS if steps * footprint.crews <= _FEW_STEPS else 1)
-    outcome = run_launches(footprint, script, groups, queues, log=True)
+    outcome = run_every_step(footprint, costs, groups, log=True)
     log = outcome.tally.log or []
     # Launches that overlap leave no gap, and last longer than the interval between them.
     start = min(happening.start for happening in log)

@@ -120,7 +120,7 @@ class Footprint:
     def bytes_of(self, access: Access, tile: int) -> int:
         """The bytes that exist in this slice of this tile, summed over all blocks."""
         plan, operand = self.plan, self.plan.operands[access.buffer.channel]
-        cells, cell_k = plan.cells_of(access), plan.tiling.tile_k // plan.layout.cells
+        cells, cell_k = plan.cells_of(access), plan.cell_k
         starts = ((rank * plan.tiles + tile) * plan.tiling.tile_k for rank in range(plan.tiling.split_k))
         k = sum(max(0, min(plan.problem.k - start, cells.stop * cell_k) - cells.start * cell_k) for start in starts)
         return k * self._elements_per_k(access.buffer.channel) * operand.element_bytes

@@ -101,7 +101,7 @@ class Costs:
 
     def _copying(self, operand: Operand) -> float:
         """The share of the warps that have something to copy, in the mean over a cell's rounds."""
-        vectors = operand.outer * self.plan.tiling.tile_k // self.plan.layout.cells // operand.copy_vector
+        vectors = operand.outer * self.plan.cell_k // operand.copy_vector
         return ceil_div(vectors, WARP) / (operand.copy_rounds * self.warps)
 
     def _zeroed_words(self, channel: int, size: int) -> int:
@@ -120,7 +120,7 @@ class Costs:
 
     def _bulk(self, operand: Operand, cells: int) -> Cost:
         """The warps take the lines in turn."""
-        l2, slice_k = self.machine.l2, self.plan.tiling.tile_k * cells // self.plan.layout.cells
+        l2, slice_k = self.machine.l2, cells * self.plan.cell_k
         lines = operand.outer if operand.k_contiguous else slice_k
         existing = lines * operand.extent / (ceil_div(operand.extent, operand.outer) * operand.outer)
         most, mean = ceil_div(lines, self.warps), existing / self.warps

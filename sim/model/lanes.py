@@ -72,7 +72,7 @@ def _multiplied(plan: Plan, channel: int, pitch: int, piece_bytes: int) -> Lanes
 
 
 def _copied(plan: Plan, channel: int, pitch: int, piece_bytes: int) -> Lanes:
-    operand, cell_k = plan.operands[channel], plan.tiling.tile_k // plan.layout.cells
+    operand, cell_k = plan.operands[channel], plan.cell_k
     vector = operand.copy_vector * operand.element_bytes
     run = (cell_k if operand.k_contiguous else operand.outer) // operand.copy_vector
     vectors = operand.outer * cell_k // operand.copy_vector

@@ -121,7 +121,7 @@ class Loads:
     def _line_bytes(self, target: Access) -> int:
         """A row of the slice."""
         plan, operand = self.plan, self.plan.operands[target.buffer.channel]
-        slice_k = len(plan.cells_of(target)) * plan.tiling.tile_k // plan.layout.cells
+        slice_k = len(plan.cells_of(target)) * plan.cell_k
         return (slice_k if operand.k_contiguous else operand.outer) * operand.element_bytes
 
     def _l2_overhead(self, target: Access, route: Route | None) -> float:

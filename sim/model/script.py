@@ -73,7 +73,7 @@ def write_script(footprint: Footprint, costs: Costs, skipped_steps: int = 0) -> 
         for instruction in instructions:
             if program.runs(instruction, step, writer.tiles):
                 writer.add(Event(phase, step, instruction))
-        if phase is Phase.STEADY and step < looped and (step + 1) % unroll == 0:
+        if phase is Phase.STEADY and writer.ends_trip(step):
             writer.work(costs.loop)
     return writer.actions
 
@@ -188,10 +188,14 @@ class _Writer:
             place = run.write.access.buffer, self.program.slot_of(run.write, event.step)
             self.in_registers[place].append((self.plan.cells_of(run.write.access), load.number))
 
+    def ends_trip(self, step: int) -> bool:
+        """Whether the loop branches back after this step."""
+        return 0 <= step < self.looped and (step + 1) % self.plan.unroll == 0
+
     def ends_its_code(self, compute: Run, step: int) -> bool:
         """Whether it is the last compute of a trip or of the kernel. ptxas overlaps any other with the next frags."""
-        ends_trip = 0 <= step < self.looped and (step + 1) % self.plan.unroll == 0 and compute.op == self.last_compute
-        return ends_trip or self.program.tile_of(compute, step) == self.tiles - 1
+        last_of_trip = self.ends_trip(step) and compute.op == self.last_compute
+        return last_of_trip or self.program.tile_of(compute, step) == self.tiles - 1
 
     def take_loads(self, ref: Ref, step: int) -> list[int]:
         """The loads into these registers that nothing has waited for yet."""

@@ -1,6 +1,7 @@
 """The fast mode: few SMs stand for all, and long steady states are extrapolated."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 from pipelens.sim.gemv.plan import ceil_div
 from pipelens.sim.gemv.schedule import PDLLevel
@@ -30,11 +31,12 @@ def sm_groups(footprint: Footprint, skipped_waves: int = 0) -> list[tuple[int, i
     return [(weight, blocks) for weight, blocks in ((more, each + 1), (sms - more, each)) if weight and blocks]
 
 
-def queues_of(footprint: Footprint, costs: Costs) -> list[float]:
-    """The mean queues at an SM's units, from the first steps of the loop."""
+def _scripts_and_queues(footprint: Footprint, costs: Costs) -> tuple[Callable[[int], list[Action]], list[float]]:
+    """The script for each number of skipped steps, and the mean queues at an SM's units, from a short one."""
+    script_for = cache(partial(write_script, footprint, costs))
     steps, (least, period) = footprint.plan.program.steady_steps(footprint.plan.tiles), _repeats(footprint)
     skipped = max(0, steps - least) // period * period
-    return mean_queues(footprint, write_script(footprint, costs, skipped), sm_groups(footprint))
+    return script_for, mean_queues(footprint, script_for(skipped), sm_groups(footprint))
 
 
 def _repeats(footprint: Footprint) -> tuple[int, int]:
@@ -50,14 +52,23 @@ def _repeats(footprint: Footprint) -> tuple[int, int]:
 def run_exactly(footprint: Footprint, costs: Costs) -> Outcome:
     """Simulate every step of every block on every SM."""
     groups = [(1, blocks) for weight, blocks in sm_groups(footprint) for _ in range(weight)]
-    return run_launches(footprint, write_script(footprint, costs), groups, queues_of(footprint, costs))
+    return run_every_step(footprint, costs, groups)
+
+
+def run_every_step(
+    footprint: Footprint, costs: Costs, groups: Sequence[tuple[int, int]], *, log: bool = False
+) -> Outcome:
+    """Simulate `groups` of SMs with nothing skipped."""
+    script_for, queues = _scripts_and_queues(footprint, costs)
+    return run_launches(footprint, script_for(0), groups, queues, log=log)
 
 
 def run_quickly(footprint: Footprint, costs: Costs) -> Outcome:
     """Simulate shortened launches on a few SMs, and extend them by the time that a further step or wave takes."""
-    plan, queues = footprint.plan, queues_of(footprint, costs)
+    plan = footprint.plan
+    script_for, queues = _scripts_and_queues(footprint, costs)
     steps = _samples(plan.program.steady_steps(plan.tiles), *_repeats(footprint))
-    scripts = [write_script(footprint, costs, skipped) for skipped in steps]
+    scripts = list(map(script_for, steps))
     waves, parts = _affordable(footprint, sum(map(len, scripts)))
 
     def run(script: Sequence[Action]) -> Outcome:
