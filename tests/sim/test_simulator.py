@@ -8,26 +8,22 @@ from msgspec import structs
 from pipelens import GemvOp, PDLLevel, PipelineBody, Schedule, Tiling
 from pipelens.sim.gemv.builtin import BUILTIN, direct, ping_pong, ring, single_buffer, staggered
 from pipelens.sim.gemv.problem import Problem
-from pipelens.sim.machine import L2, Dram, Launch, load_machine
 from pipelens.sim.model.instructions import Costs
 from pipelens.sim.model.shortcuts import run_exactly
 from pipelens.sim.recording import load_recording
 from pipelens.sim.simulator import place, predict_us, simulate_gemv
+from support.machines import ENDLESS, H100, machine_with
 
-H100 = load_machine("h100")
-ENDLESS = 1e9
 TILING = Tiling(rows=8, threads=256, tile_k=256)  # 4096 bytes of bf16 weights
 
 
 def plain_machine(sms=1, blocks=32, bandwidth=ENDLESS, **launch):
     """Instructions take no time. DRAM answers in 1 us and L2 in 0.1, and the gap between launches is 2 us."""
-    nothing = Launch(2000.0, 0, 0.0, 0.0, 0.0, 0.0, 0.0, sms, 500.0, 300.0, 0.0)
-    return structs.replace(
-        H100,
-        sm=structs.replace(H100.sm, count=sms, blocks=blocks, clock_ghz=ENDLESS, mma_clock_ghz=ENDLESS),
-        l2=L2(2**26, 100.0, ENDLESS, 0.0, ENDLESS, ENDLESS, 2**30, 0.0, 0.0, 0.0, ENDLESS),
-        dram=Dram(bandwidth, 0.0, 1000.0, 0.0, 0.0),
-        launch=structs.replace(nothing, **launch),
+    return machine_with(
+        sm={"count": sms, "blocks": blocks},
+        l2={"latency_ns": 100.0},
+        dram={"bandwidth_gb_s": bandwidth},
+        launch={"cluster_sms": sms, **launch},
     )
 
 
