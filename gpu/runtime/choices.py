@@ -34,8 +34,8 @@ class _Choice(msgspec.Struct):
 
 def top_of_range(m: int) -> int:
     """The largest M that shares a choice, and so a kernel, with this one. There are four ranges to each doubling."""
-    if m <= _FINEST_STEP // 2:  # Only quantised weights come here with so few rows.
-        return m if m == 1 else _FINEST_STEP // 2
+    if m <= _FINEST_STEP:  # Only quantised weights come here with so few rows.
+        return 1 << (m - 1).bit_length()
     step = max(_FINEST_STEP, 1 << max(0, (m - 1).bit_length() - 3))
     return min(MAX_EXTENT, ceil_div(m, step) * step)
 

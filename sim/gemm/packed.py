@@ -2,8 +2,7 @@
 
 from pipelens.sim.gemv.ops import SCALES, A, B
 from pipelens.sim.gemv.packing import Records
-from pipelens.sim.kernel.layout import Layout
-from pipelens.sim.kernel.op_table import Op
+from pipelens.sim.kernel.layout import PACKED_K, Layout
 from pipelens.sim.kernel.plan import KernelPlan
 from pipelens.sim.pipeline.buffers import Route, Space
 
@@ -17,7 +16,8 @@ def require_packable(launch: KernelPlan, layout: Layout, codes: Records, scales:
         if not effect.write:
             continue
         space, packed, problem = effect.write.buffer.space, records.get(op.channel), None
-        unit = packed.k if packed else _STEP_K
+        unit = PACKED_K if layout.folds > 1 else packed.k if packed else _STEP_K
+        is_direct = effect.route is Route.REGISTERS and space is Space.REGISTERS
         if effect.cell:
             problem = "is one of a grid, but with quantised weights products can only slice K: use b.fan"
         elif packed and space is Space.STAGING:
@@ -26,11 +26,13 @@ def require_packable(launch: KernelPlan, layout: Layout, codes: Records, scales:
             problem = "is shared by a cluster, which codes and scales cannot be: use multicast_a, or none"
         elif space is not Space.REGISTERS and effect.share < 1:
             problem = "brings a slice into LDS, but with quantised weights tiles come whole: leave out sub"
-        elif op.tag == Op.LOAD_REG and op.channel == A and space is Space.REGISTERS and own_k < launch.tile["k"]:
-            problem = "skips LDS, which A cannot where warps share K: use LOAD_LDS and a frag, or more rows"
+        elif op.channel == A and layout.folds > 1 and not is_direct:
+            problem = "takes A through LDS, which needs a tile_m that is a multiple of 8: use that, or LOAD_REG alone"
+        elif op.channel == A and layout.folds == 1 and is_direct and own_k < launch.tile["k"]:
+            problem = "skips LDS, which 8 rows of A cannot where warps share K: use LOAD_LDS and a frag, or more rows"
         elif own_k * effect.share % unit:
             problem = f"takes a slice of a warp's {own_k} of K that is no multiple of {unit}: use fewer slices"
-        elif packed and effect.route is Route.BULK and launch.tile["k"] > _MOST_IN_A_BOX * unit:
-            problem = f"is too large for TMA: keep tile_k within {_MOST_IN_A_BOX * unit}"
+        elif packed and effect.route is Route.BULK and launch.tile["k"] > _MOST_IN_A_BOX * packed.k:
+            problem = f"is too large for TMA: keep tile_k within {_MOST_IN_A_BOX * packed.k}"
         if problem:
             raise ValueError(f"{flow.describe(index)}, {problem}")

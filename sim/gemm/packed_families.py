@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import product
 
-from pipelens.sim.gemv.builtin import packed_direct, packed_ring, packed_wgmma
+from pipelens.sim.gemv.builtin import packed_direct, packed_folded, packed_ring, packed_wgmma
 from pipelens.sim.gemv.packing import CODE_TYPES
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.gemv.schedule import GEMV_ROWS, Schedule, Tiling
-from pipelens.sim.kernel.layout import MMA_COLUMNS, MMA_ROWS, PACKED_K, WGMMA_MOST_COLUMNS, WGMMA_ROWS
+from pipelens.sim.kernel.layout import FOLDS, MMA_COLUMNS, MMA_ROWS, PACKED_K, WGMMA_MOST_COLUMNS, WGMMA_ROWS
 from pipelens.sim.kernel.plan import STAGING_BYTES
 from pipelens.sim.kernel.tensor import BITS, ceil_div
 from pipelens.sim.machine import Machine
@@ -28,6 +28,8 @@ _MOST_OF_A = 8192
 
 def packed_candidates(problem: Problem, machine: Machine, *, by_tma: bool) -> list[Schedule]:
     """`packed-ring` and then `packed-wgmma` as M grows, or without TMA `packed-direct`. Some may not fit the card."""
+    if problem.m <= max(FOLDS):
+        return list(_folded(problem))
     if not by_tma:
         tile_m = _filled(problem.m, WGMMA_ROWS)
         return [
@@ -42,6 +44,12 @@ def packed_candidates(problem: Problem, machine: Machine, *, by_tma: bool) -> li
 def _filled(m: int, most: int) -> int:
     """The tile_m that covers M evenly, in as few tiles as it can."""
     return ceil_div(m, ceil_div(m, most) * MMA_COLUMNS) * MMA_COLUMNS
+
+
+def _folded(problem: Problem) -> Iterator[Schedule]:
+    strips, tile_m = 2 if problem.fused.gate else 1, min(rows for rows in FOLDS if rows >= problem.m)
+    for warps, depth in product((4, 8, 16), (2,)):
+        yield packed_folded(Tiling(MMA_ROWS * strips, WARP * warps, PACKED_K * warps // strips, tile_m=tile_m), depth)
 
 
 def _rings(problem: Problem, machine: Machine) -> Iterator[Schedule]:

@@ -100,6 +100,11 @@ class GemmPlan:
         """The warps, or warpgroups, that share each tile's K."""
         return self.layout.cuts.get("k", 1)
 
+    @property
+    def is_folded(self) -> bool:
+        """Whether several stretches of A's few rows share the columns of an MMA."""
+        return self.layout.folds > 1
+
     @cached_property
     def dequantizing(self) -> Dequantizing:
         """Of quantised weights."""

@@ -75,7 +75,7 @@ def with_fusion(plan: KernelPlan, schedule: Schedule, problem: Problem) -> Fused
     tile, fused = _tile_of(plan, schedule, problem), problem.fused
     if not tile and not fused.is_elementwise:
         raise ValueError(
-            f"{schedule} cannot do a norm or a gate: use a GEMV or, for quantised weights, MMAs and a tile_m of 8 or "
+            f"{schedule} cannot do a norm or a gate: use a GEMV or, for quantised weights, MMAs and a tile_m up to "
             "16 with neither multicast nor persistent blocks"
         )
     if fused.gate and schedule.tiling.rows % PAIR_OF_STRIPS:
@@ -97,17 +97,18 @@ def _registers(plan: KernelPlan, tile: FusedTile | None) -> Registers:
     if not tile or not tile.fused.norm or set(by_role) != {at_launch}:
         return plan.registers
     limit = plan.card.registers.limit(plan.kernel.threads, plan.card.warp_threads)
-    needed = min(limit, at_launch + _NORM_REGISTERS * tile.tile_m // MMA_COLUMNS)
+    needed = min(limit, at_launch + _NORM_REGISTERS * ceil_div(tile.tile_m, MMA_COLUMNS))
     return Registers(needed, (needed,) * len(by_role))
 
 
 def _tile_of(plan: KernelPlan, schedule: Schedule, problem: Problem) -> FusedTile | None:
     tiling, ops = schedule.tiling, plan.kernel.flow.ops
     layout = plan.layout_of(next(index for index, op in enumerate(ops) if op.role is OpRole.COMPUTE))
-    has_few_rows = tiling.tile_m in (MMA_COLUMNS, GEMV_ROWS)
+    has_few_rows = tiling.tile_m <= GEMV_ROWS
     if not problem.packing or not has_few_rows or layout.wgmmas or tiling.persistent or plan.kernel.multicast > 1:
         return None
-    staged_k, parts = plan.tiles * tiling.tile_k * bool(problem.fused.norm), layout.cuts.get("k", 1)
+    is_staged = bool(problem.fused.norm) and layout.folds == 1  # Beside a folded A, the weight goes to registers.
+    staged_k, parts = plan.tiles * tiling.tile_k * is_staged, layout.cuts.get("k", 1)
     tile = FusedTile(problem.fused, tiling.tile_m, tiling.rows, layout.threads, parts, tiling.split_k, True, staged_k)
     # Where a warp has more of a tile's K, a branch in the loop makes ptxas spill.
-    return tile._replace(all_sum_squares=tile.sums_squares and layout.part["k"] > PACKED_K)
+    return tile._replace(all_sum_squares=tile.sums_squares and (layout.part["k"] > PACKED_K or not is_staged))

@@ -198,8 +198,8 @@ class Schedule:
         """Refuse quantised weights unless the body dequantises, and plain ones if it does."""
         if storage.packing and not self.dequantizes:
             raise ValueError(
-                f"{self._name} has no Op.DEQUANTIZE, so it cannot take {storage.b_dtype} weights: use packed-ring, "
-                "packed-wgmma or packed-direct"
+                f"{self._name} has no Op.DEQUANTIZE, so it cannot take {storage.b_dtype} weights: use packed-folded, "
+                "packed-ring, packed-wgmma or packed-direct"
             )
         if self.dequantizes and not storage.packing:
             raise ValueError(

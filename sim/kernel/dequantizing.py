@@ -4,8 +4,9 @@ from math import prod
 from typing import NamedTuple
 
 from pipelens.sim.kernel.kernel import Kernel
-from pipelens.sim.kernel.layout import MMA_COLUMNS, MMA_ROWS, Layout
+from pipelens.sim.kernel.layout import MMA_COLUMNS, MMA_ROWS, PACKED_K, Layout
 from pipelens.sim.kernel.op_table import Op
+from pipelens.sim.kernel.tensor import ceil_div
 
 _WIDENING = {"int4": (2.75, None), "int8": (2.0, "fp16"), "fp8": (1.0, "fp16"), "fp4": (4.25, "bf16")}
 """The instructions that make a pair of codes exact, and the type that they give if it is not the result's."""
@@ -23,7 +24,10 @@ class Dequantizing(NamedTuple):
 
 
 def dequantizing(kernel: Kernel, op: int, layout: Layout) -> Dequantizing:
-    """Whichever takes fewer instructions. Only MMAs can scale their sums, since a wgmma's are not at hand."""
+    """Whichever takes fewer instructions. Only MMAs can scale their sums, since a wgmma's are not at hand.
+
+    With folds they must, since that is also how a stretch's sums are picked out.
+    """
     codes, scales, weights = kernel.operands[op].tensors
     widening, exact = _WIDENING.get(codes.dtype, _WIDENING["int8"])
     exact, scale = exact or weights.dtype, scales.dtype.removesuffix("+zero").replace("e8m0", "bf16")
@@ -32,7 +36,10 @@ def dequantizing(kernel: Kernel, op: int, layout: Layout) -> Dequantizing:
     readers = kernel.flow.readers[op]
     if readers and all(kernel.flow.ops[reader].tag == Op.MMA for reader in readers):
         columns = prod(layout.part[axis] for axis in kernel.operands[readers[0]].axes if axis not in weights.axes)
-        on_sums = _CONVERSION * (exact != weights.dtype) + columns / MMA_COLUMNS * MMA_ROWS / scales.groups[-1]
-        if on_sums < on_weights:
+        # For each pair that a lane makes, it has this many of a group's sums to scale. One column leaves it half.
+        quads = 1 / 2 if columns == 1 else ceil_div(columns, MMA_COLUMNS)
+        scaling = quads * MMA_ROWS / min(scales.groups[-1], PACKED_K // layout.folds)
+        on_sums = _CONVERSION * (exact != weights.dtype) + scaling
+        if on_sums < on_weights or layout.folds > 1:
             return Dequantizing(exact, True, widening + on_sums)
     return Dequantizing(exact, False, widening + on_weights)

@@ -17,6 +17,9 @@ MMA_DEPTH_BITS = 256
 """An instruction sums over this much of a row of each factor: 16 values of 16 bits."""
 PACKED_K = 128
 """A unit takes quantised weights in multiples of so many columns, which hold whole groups."""
+FOLDS = {1: 4, 2: 4, 4: 2}
+"""Beside quantised weights, so few rows of the other factor would waste most of an MMA's columns, and of the registers
+that fill them. So this many stretches of each PACKED_K are *folded* into those columns, side by side."""
 _FMA_LANES_OF_A_ROW = 4
 """With FMAs, a warp's lanes form a grid, so several hold each value of a factor."""
 _LANES_OF_A_ROW = 4
@@ -50,6 +53,8 @@ class Layout:
     wgmmas: Mapping[int, Wgmma]
     """By op."""
     on_tensor_cores: bool
+    folds: int = 1
+    """See FOLDS."""
 
     @property
     def part(self) -> dict[str, int]:
@@ -60,6 +65,10 @@ class Layout:
         """The elements of a tile in each thread's registers."""
         if not self.cuts:
             return ceil_div(tensor.elements(self.tile), self.threads)
+        if self.folds > 1:  # A single row is held twice.
+            return ceil_div(
+                tensor.elements({axis: max(2, size) for axis, size in self.part.items()}), self.unit_threads
+            )
         is_a_column = sum(self.tile[axis] > 1 for axis in tensor.axes) < 2
         sharing = _LANES_OF_A_ROW if self.on_tensor_cores and is_a_column else 1
         return ceil_div(tensor.elements(self.part) * sharing, self.unit_threads)
@@ -130,12 +139,12 @@ def _best_for_packed(kernel: Kernel, weights: Tensor, products: Sequence[int], u
     by_warpgroups = any(ops[index].asynchronous for index in products)
     granules = dict(zip(weights.axes[-2:], (WGMMA_ROWS if by_warpgroups else MMA_ROWS, PACKED_K), strict=False))
     columns = prod(tile[axis] for axis in kernel.operands[products[0]].axes if axis not in weights.axes)
-    layouts = []
+    layouts, folds = [], 1 if by_warpgroups else FOLDS.get(columns, 1)
     for cuts in _cuts(list(granules), units):
         if all(tile[axis] % (count * granules[axis]) == 0 for axis, count in cuts.items()):
-            layout = replace(uncut, cuts=cuts)
+            layout = replace(uncut, cuts=cuts, folds=folds)
             found = {index: _wgmma(kernel, index, layout.part) for index in products if ops[index].asynchronous}
-            if all(found.values()) and columns % MMA_COLUMNS == 0:
+            if all(found.values()) and (columns % MMA_COLUMNS == 0 or folds > 1):
                 layouts.append(replace(layout, wgmmas={index: wgmma for index, wgmma in found.items() if wgmma}))
     if not layouts:
         sizes = ", ".join(f"{axis}={tile[axis]}" for axis in kernel.operands[products[0]].axes)
@@ -143,7 +152,7 @@ def _best_for_packed(kernel: Kernel, weights: Tensor, products: Sequence[int], u
         raise ValueError(
             f"{kernel.flow.describe(products[0])}, cannot share a tile of {sizes} among {units} "
             f"{'warpgroups' if by_warpgroups else 'warps'}: with quantised weights each needs a multiple of {needs}, "
-            f"and of {MMA_COLUMNS} along the other axis"
+            f"and of {MMA_COLUMNS} along the other axis{', or else 1, 2 or 4' * (not by_warpgroups)}"
         )
     rows, wanted = next(iter(granules)), MMA_ROWS * (2 if columns > MMA_COLUMNS else 1)
     return min(layouts, key=lambda layout: (layout.part[rows] < wanted, layout.cuts.get(kernel.loop, 1)))

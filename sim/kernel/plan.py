@@ -12,9 +12,9 @@ from typing import NamedTuple
 from pipelens.sim.kernel.demand import Demand, demand_of
 from pipelens.sim.kernel.grid import Grid
 from pipelens.sim.kernel.kernel import Kernel, NamedShape
-from pipelens.sim.kernel.layout import Layout, lay_out
+from pipelens.sim.kernel.layout import MMA_COLUMNS, Layout, lay_out
 from pipelens.sim.kernel.op_table import OP_TABLE, Form, Op
-from pipelens.sim.kernel.registers import SLACK, RegisterFile, Registers, assign_registers
+from pipelens.sim.kernel.registers import GRANULE, SLACK, RegisterFile, Registers, assign_registers
 from pipelens.sim.kernel.tensor import Sizes, Tensor, ceil_div
 from pipelens.sim.machine import Machine
 from pipelens.sim.pipeline.block_program import BlockProgram
@@ -124,7 +124,8 @@ class KernelPlan:
         partials, end = end, end + self.partial_bytes
         if kernel.split == 1:
             storing = set(map(kernel.role_of, stores))
-            warps = sum(role.warps for role in storing if self.layouts[role].on_tensor_cores)
+            turning = (role for role in storing if self.layouts[role].on_tensor_cores and self.layouts[role].folds == 1)
+            warps = sum(role.warps for role in turning)
             end = max(end, staging + STAGING_BYTES * warps)
         mbarriers = sum(ring.slots for ring in self.program.mbarriers) + (kernel.split > 1)
         return LdsMap(starts, slot_bytes, staging, exchange, partials, end, end + MBARRIER_BYTES * mbarriers)
@@ -132,7 +133,9 @@ class KernelPlan:
     def _received_bytes(self, store: int) -> int:
         """A block finishes a share of each thread's sums, four at a time, and gets the other blocks' part of those."""
         kernel = self.kernel
-        fours = ceil_div(self.layout_of(store).held(kernel.operands[store].reads[0]), 4 * kernel.split)
+        layout = self.layout_of(store)
+        held = layout.held(kernel.operands[store].reads[0]) * layout.folds
+        fours = ceil_div(held, 4 * kernel.split)
         threads = WARP * kernel.role_of(store).warps
         return (kernel.split - 1) * fours * 16 * threads // self._sharing_loop(store)
 
@@ -144,8 +147,13 @@ class KernelPlan:
     def partial_bytes(self) -> int:
         """The sums that units which share the loop's axis hand to the first of them."""
         stores = (index for index, op in enumerate(self.kernel.flow.ops) if op.role is OpRole.GLOBAL_STORE)
-        results = {self.kernel.operands[store].reads[0]: self._sharing_loop(store) for store in stores}
-        return sum(4 * result.elements(self.tile) * (units - 1) for result, units in results.items())
+        results = {self.kernel.operands[store].reads[0]: store for store in stores}
+        return sum(4 * self._sums(store) * (self._sharing_loop(store) - 1) for store in results.values())
+
+    def _sums(self, store: int) -> int:
+        """Of a tile of results. Folded ones still fill all the columns of their MMAs."""
+        result, is_folded = self.kernel.operands[store].reads[0], self.layout_of(store).folds > 1
+        return result.elements({axis: max(size, MMA_COLUMNS * is_folded) for axis, size in self.tile.items()})
 
     @property
     def exchanged_bytes(self) -> int:
@@ -168,7 +176,9 @@ class KernelPlan:
     @property
     def blocks_wanted(self) -> int:
         """The blocks that an SM's LDS and registers should hold, which is the kernel's launch bound."""
-        by_registers = self.card.registers.total // ((self.registers.at_launch + SLACK) * self.kernel.threads)
+        is_folded = any(layout.folds > 1 for layout in self.layouts.values())
+        registers = _rounded(self.registers.at_launch, GRANULE) if is_folded else self.registers.at_launch + SLACK
+        by_registers = self.card.registers.total // (registers * self.kernel.threads)
         by_lds = (self.card.lds_per_block + _RESERVED_BYTES) // (self.lds_bytes + _RESERVED_BYTES)
         return max(1, min(by_registers, by_lds))
 

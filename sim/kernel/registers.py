@@ -14,8 +14,9 @@ from pipelens.sim.pipeline.ops import WARP, WARPGROUP_WARPS, OpRole, Role, Secti
 GRANULE, SCHEDULERS = 8, 4
 _HOUSEKEEPING, _LEAST_HOUSEKEEPING = 32, 16
 """Addresses, counters and what is on its way through an elementwise op: as a rule, and when registers are short."""
+_FOLDED_HOUSEKEEPING = 20
 SLACK = 24
-"""With fewer to spare than this, an epilogue is likely to spill."""
+"""With fewer to spare than this, an epilogue is likely to spill. Folded sums are so few that theirs needs none."""
 _LIGHT_ROLE = 40
 """What a role that only issues loads keeps, when it gives the rest to the others."""
 
@@ -122,7 +123,8 @@ def _use(kernel: Kernel, role: Role, layout: Layout) -> _Use:
     frags = sum(sorted(windows.values())[-2:])
     largest = max(words, key=lambda buffer: words[buffer], default=None)
     said = f"{largest.name} takes {words[largest]}" if largest else "none holds a value"
-    return _Use(values + _LEAST_HOUSEKEEPING, values + frags + _HOUSEKEEPING, said)
+    housekeeping = _FOLDED_HOUSEKEEPING if layout.folds > 1 else _HOUSEKEEPING
+    return _Use(values + _LEAST_HOUSEKEEPING, values + frags + housekeeping, said)
 
 
 def _words(kernel: Kernel, buffer: Buffer, writer: int, layout: Layout, role: Role) -> int:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from random import Random
 
-from pipelens.sim.gemv.builtin import packed_direct, packed_ring, packed_wgmma
+from pipelens.sim.gemv.builtin import packed_direct, packed_folded, packed_ring, packed_wgmma
 from pipelens.sim.gemv.packing import Packing
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.gemv.schedule import Schedule, Tiling
-from pipelens.sim.kernel.layout import MMA_COLUMNS, MMA_ROWS, PACKED_K, WGMMA_ROWS
+from pipelens.sim.kernel.layout import FOLDS, MMA_COLUMNS, MMA_ROWS, PACKED_K, WGMMA_ROWS
 from pipelens.sim.pipeline.ops import WARP, WARPGROUP_WARPS
 from pipelens.sim.recordings.gemm_draws import LAUNCHES, Layer, draw_fitting
 
@@ -15,6 +15,7 @@ _ANY_M = {
     "packed-ring": (1, 1, 1, 1, 1, 2, 3, 4, 8, 8, 12, 16, 16, 32),
     "packed-wgmma": (16, 24, 32, 48, 64, 64, 100, 128, 200, 256, 512, 1000, 1024, 2048, 2048),
     "packed-direct": (1, 1, 1, 4, 8, 16, 32, 64, 256),
+    "packed-folded": (1, 1, 1, 1, 2, 2, 3, 4, 4, 8),
 }
 
 
@@ -44,6 +45,18 @@ def _draw_direct(rng: Random, problem: Problem) -> Schedule:
     return packed_direct(_sharing_warps(rng, problem, 0, (8, 16, 32, 64)), rng.choice((1, 2, 2, 3, 4)))
 
 
+def _draw_folded(rng: Random, problem: Problem) -> Schedule:
+    across, along = rng.choice(((1, 4), (1, 8), (1, 8), (1, 16), (2, 2), (2, 4), (2, 8), (4, 1), (4, 2)))
+    tiling = Tiling(
+        MMA_ROWS * across,
+        WARP * across * along,
+        PACKED_K * along * rng.choice((1, 1, 2)),
+        tile_m=min((rows for rows in FOLDS if rows >= problem.m), default=max(FOLDS)),
+        split_k=rng.choice((1, 1, 1, 1, 2)),
+    )
+    return packed_folded(tiling, rng.choice((1, 2, 2, 3, 4)))
+
+
 def _draw_wgmma(rng: Random, problem: Problem) -> Schedule:
     across, along = rng.choice(((1, 1), (1, 2), (2, 1), (2, 1)))
     split_k = rng.choice((1, 1, 2, 4)) if problem.m <= 256 else 1
@@ -62,6 +75,7 @@ FAMILIES: dict[str, Callable[[Random, Problem], Schedule]] = {
     "packed-ring": _draw_ring,
     "packed-wgmma": _draw_wgmma,
     "packed-direct": _draw_direct,
+    "packed-folded": _draw_folded,
 }
 
 

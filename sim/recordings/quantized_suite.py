@@ -10,7 +10,7 @@ from pipelens.sim.recordings.gemm_draws import Layer, draw_layers
 from pipelens.sim.recordings.quantized_draws import draw_case
 from pipelens.sim.recordings.trials import CHOSEN, Trial
 
-QUANTIZED_SUITE, QUANTIZED_HELD_OUT = "quantized", "quantized-held-out"
+QUANTIZED_SUITE, QUANTIZED_DEVELOPMENT, QUANTIZED_HELD_OUT = "quantized", "quantized-development", "quantized-held-out"
 HELD_OUT_SEED = 1
 """Change it, and record again, once the held-out recording has shaped a choice."""
 
@@ -18,8 +18,10 @@ SEVEN_LAYERS = ((2048, 2048), (4096, 4096), (6144, 4096), (4096, 14336), (8192, 
 """(N, K), from the smallest."""
 LARGE_LAYERS = SEVEN_LAYERS[3:]
 _INT4_M = (8, 16, 64, 2048)
-_RANDOM_CASES = 120
-_RANDOM_TURNS = ("packed-ring", "packed-wgmma", "packed-ring", "packed-wgmma", "packed-direct")
+_DEVELOPMENT_CASES, _HELD_OUT_CASES = 240, 120
+_LAYER_SIZES = 6e6, 4e8
+"""In bytes, as 16-bit weights: so 3 to 200 million weights."""
+_RANDOM_TURNS = ("packed-ring", "packed-wgmma", "packed-ring", "packed-wgmma", "packed-direct", "packed-folded")
 
 
 def quantized_trials(shapes: Sequence[Shape] = (), schedules: Sequence[Schedule] = ()) -> list[Trial]:
@@ -34,9 +36,14 @@ def quantized_trials(shapes: Sequence[Shape] = (), schedules: Sequence[Schedule]
     return [Trial(CHOSEN, None, problem) for problem in problems]
 
 
+def development_trials() -> Iterator[Trial]:
+    """Random cases, for work on the simulator."""
+    return random_quantized_trials("quantised development", development_layers(), _DEVELOPMENT_CASES)
+
+
 def held_out_trials() -> Iterator[Trial]:
-    """Random cases, on other layers."""
-    return random_quantized_trials(f"quantised held-out {HELD_OUT_SEED}", held_out_layers(), _RANDOM_CASES)
+    """More of them, on other layers."""
+    return random_quantized_trials(f"quantised held-out {HELD_OUT_SEED}", held_out_layers(), _HELD_OUT_CASES)
 
 
 def random_quantized_trials(seed: str, layers: Sequence[Layer], count: int) -> Iterator[Trial]:
@@ -45,6 +52,11 @@ def random_quantized_trials(seed: str, layers: Sequence[Layer], count: int) -> I
         yield Trial(family, *draw_case(f"{seed}, case {number}", family, format, layers))
 
 
+def development_layers() -> list[Layer]:
+    """Those of `development_trials`."""
+    return draw_layers("quantised development", 40, SEVEN_LAYERS, _LAYER_SIZES)
+
+
 def held_out_layers() -> list[Layer]:
-    """Of 3 to 200 million weights."""
-    return draw_layers(f"quantised held-out {HELD_OUT_SEED}", 40, SEVEN_LAYERS, (6e6, 4e8))
+    """Those of `held_out_trials`."""
+    return draw_layers(f"quantised held-out {HELD_OUT_SEED}", 40, [*SEVEN_LAYERS, *development_layers()], _LAYER_SIZES)

@@ -21,8 +21,11 @@ from pipelens.sim.recordings.gemm_draws import Layer, draw_layers
 from pipelens.sim.recordings.gemm_suites import GEMM_SUITES, gemm_trials, layers_in_use, random_gemm_trials
 from pipelens.sim.recordings.programs import fingerprint
 from pipelens.sim.recordings.quantized_suite import (
+    QUANTIZED_DEVELOPMENT,
     QUANTIZED_HELD_OUT,
     QUANTIZED_SUITE,
+    development_layers,
+    development_trials,
     held_out_layers,
     held_out_trials,
     quantized_trials,
@@ -45,6 +48,7 @@ SUITES = (
     "tuning",
     *GEMM_SUITES,
     QUANTIZED_SUITE,
+    QUANTIZED_DEVELOPMENT,
     QUANTIZED_HELD_OUT,
     "mixed-held-out",
 )
@@ -92,6 +96,8 @@ def trials_of(suite: str, shapes: Sequence[Shape] = (), schedules: Sequence[Sche
         raise ValueError(f"the {suite} suite draws its own shapes: leave the shapes out, or use another suite")
     if suite == QUANTIZED_SUITE:
         return quantized_trials(shapes, schedules)
+    if suite == QUANTIZED_DEVELOPMENT:
+        return list(development_trials())
     if suite == QUANTIZED_HELD_OUT:
         return list(held_out_trials())
     if suite in GEMM_SUITES:
@@ -148,7 +154,7 @@ def _held_out_weights() -> list[Weights]:
 def _mixed_shapes() -> tuple[list[Weights], list[Layer]]:
     """For GEMVs, and for the other kernels. No other suite has them."""
     seed, taken = f"mixed {MIXED_SEED}", _taken(_development_weights(), _held_out_weights(), _tuning_weights())
-    taken |= {*layers_in_use(), *held_out_layers()}
+    taken |= {*layers_in_use(), *development_layers(), *held_out_layers()}
     return draw_weights(seed, 100, taken), draw_layers(seed, 80, taken, (6e6, 3e8))
 
 

@@ -18,7 +18,13 @@ def test_one_row_takes_a_little_longer_than_reading_the_codes_and_scales(format,
 
 
 @pytest.mark.parametrize(
-    ("m", "machine", "name"), [(1, "h100", "packed-ring"), (64, "h100", "packed-wgmma"), (1, "a100", "packed-direct")]
+    ("m", "machine", "name"),
+    [
+        (1, "h100", "packed-folded"),
+        (8, "h100", "packed-ring"),
+        (64, "h100", "packed-wgmma"),
+        (8, "a100", "packed-direct"),
+    ],
 )
 def test_tune_picks_the_body_that_suits(m, machine, name):
     assert tune((m, 1024, 1024), machine=machine, dtype="int4", jobs=1).best.schedule.name == name
@@ -38,7 +44,7 @@ def test_validate_gives_such_a_body_quantised_cases(name):
 
 
 def test_a_body_and_a_type_that_do_not_fit_are_refused():
-    assert "use packed-ring" in refusal("simulate", "ring", "--dtype", "int4")
+    assert "use packed-folded, packed-ring" in refusal("simulate", "ring", "--dtype", "int4")
     assert "give the type int4" in refusal("simulate", "packed-ring")
     assert "stored (N, K)" in refusal("simulate", "packed-ring", "--dtype", "int4", "--layout", "kn")
 

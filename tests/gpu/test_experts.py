@@ -61,7 +61,9 @@ def test_stacks_stored_the_other_way_and_narrow_ids(ctx):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["ring", "ring, three strips, split", "direct", "copies in slices"])
+@pytest.mark.parametrize(
+    "name", ["ring", "ring, three strips, split", "direct", "copies in slices", "folded, two rows, split"]
+)
 def test_each_way_of_loading_quantised_experts(ctx, name):
     assert_routed(ctx, "int4", 200, 1056, schedule=EVERY_PACKED[name]())
 

@@ -11,7 +11,16 @@ from pipelens.gpu.runtime.context import device_of
 from pipelens.gpu.validation.cases import Spacing
 from pipelens.gpu.validation.quantized_inputs import with_shuffled_groups
 from pipelens.reference.dtypes import DTYPES
-from pipelens.sim.gemv.builtin import BUILTIN, direct, multistage, packed_direct, packed_ring, producer_consumer, ring
+from pipelens.sim.gemv.builtin import (
+    BUILTIN,
+    direct,
+    multistage,
+    packed_direct,
+    packed_folded,
+    packed_ring,
+    producer_consumer,
+    ring,
+)
 from pipelens.sim.gemv.limits import HOPPER
 from pipelens.sim.gemv.packing import Packing
 from support.fused_cases import FusedCase, assert_fused_right, assert_matches
@@ -97,6 +106,16 @@ ON_HOPPER = {
     ),
     "packed, split fp16": FusedCase(
         (20, 96, 1100), ALL, "fp16", INT4, packed_direct(Tiling(32, 256, 512, tile_m=8, split_k=2))
+    ),
+    "folded": FusedCase((1, 160, 2184), ALL, weights=INT4, schedule=packed_folded(Tiling(32, 256, 512))),
+    "folded, split fp16": FusedCase(
+        (3, 96, 1100), ALL, "fp16", INT4, packed_folded(Tiling(32, 128, 256, tile_m=2, split_k=2))
+    ),
+    "folded, unaligned": FusedCase(
+        (6, 96, 701), ALL, "bf16", INT4, packed_folded(Tiling(64, 64, 256, tile_m=4), 3), spacing=UNALIGNED
+    ),
+    "folded, in slices": FusedCase(
+        (2, 48, 1160), "norm,bias", weights=INT4, schedule=EVERY_PACKED["folded, weights through LDS"]()
     ),
     "packed, in slices": FusedCase(
         (9, 160, 640), ALL, weights=INT4, schedule=one_role(Op.LOAD_LDS, Tiling(64, 128, 256, tile_m=16), 3, slices=2)

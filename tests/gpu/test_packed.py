@@ -49,7 +49,7 @@ def assert_rounded_once(got, weights, dtype):
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("packing", EVERY_PACKING, ids=str)
-@pytest.mark.parametrize("name", ["ring", "wgmma, sharing K"])
+@pytest.mark.parametrize("name", ["ring", "wgmma, sharing K", "folded", "folded, four rows, two strips"])
 def test_every_weight_is_its_exact_value_rounded_once(ctx, name, packing, dtype):
     _, weights = quantized_operands((1, 72, 296), dtype, packing, kind="normal")
     assert_rounded_once(weights_as_the_kernel_sees_them(ctx, weights, dtype, EVERY_PACKED[name]()), weights, dtype)
@@ -60,7 +60,7 @@ def test_every_fp8_code_and_the_extremes_of_mxfp4s_scales(ctx):
     fp8 = QuantizedWeights("fp8-block", (16, 16), (16, 16), np.where(codes % 128 == 127, 0, codes), np.float32([[0.3]]))
     scales = np.uint8([[0], [1], [2], [126], [127], [128], [200], [252]] * 2).view(E8M0)
     mxfp4 = QuantizedWeights("mxfp4", (16, 32), (1, 32), codes, scales)
-    for weights, name in product((fp8, mxfp4), ("direct", "direct, many rows of A")):
+    for weights, name in product((fp8, mxfp4), ("direct", "direct, many rows of A", "folded")):
         got = weights_as_the_kernel_sees_them(ctx, weights, "bf16", EVERY_PACKED[name]())
         assert_rounded_once(got, weights, "bf16")
 
@@ -84,13 +84,16 @@ def test_ragged_edges_and_loops_shorter_than_the_ring(ctx, name):
     assert_right(ctx, [(EVERY_PACKED[name](), one) for one in cases])
 
 
-@pytest.mark.parametrize("m", [1, 7, 16, 40, 300])
+@pytest.mark.parametrize("m", [1, 2, 3, 7, 16, 40, 300])
 def test_the_choice_of_gemv_gpu_with_any_a(ctx, m):
     aligned, odd = case((m, 1000, 2048)), case((m, 1, 333), Packing.usual("fp8-block"), spacings=UNALIGNED)
     assert_right(ctx, [(None, aligned), (None, odd)])
 
 
-@pytest.mark.parametrize("name", ["ring", "ring, three strips, split", "wgmma", "wgmma, sharing K", "direct"])
+@pytest.mark.parametrize(
+    "name",
+    ["ring", "ring, three strips, split", "wgmma", "wgmma, sharing K", "direct", "folded", "folded, two rows, split"],
+)
 def test_an_epilogue_sees_each_element_where_it_is(ctx, name):
     m, n, k = 21, 264, 1152
     a, b = quantized_operands((m, n, k), "bf16", INT4, kind="integers")
@@ -107,7 +110,7 @@ def test_an_epilogue_sees_each_element_where_it_is(ctx, name):
 
 @pytest.mark.parametrize("constant_weights", [False, True])
 @pytest.mark.parametrize("level", [PDLLevel.ON, PDLLevel.OVERLAP_AT_BEGINNING])
-@pytest.mark.parametrize("name", ["ring", "direct"])
+@pytest.mark.parametrize("name", ["ring", "direct", "folded"])
 def test_it_waits_for_the_kernel_that_writes_a(ctx, name, level, constant_weights):
     ctx, schedule = on_own_stream(ctx), EVERY_PACKED[name]()
     c, a = (filled(ctx, shape, "bf16", 1) for shape in ((4, 128), (4, 256)))

@@ -24,7 +24,16 @@ from pipelens.gpu.validation.runners import Generated, problem_of
 from pipelens.reference.bound import check_output
 from pipelens.reference.dtypes import DTYPES
 from pipelens.reference.fusion import arrays_of
-from pipelens.sim.gemv.builtin import BUILTIN, direct, multistage, packed_direct, packed_ring, producer_consumer, ring
+from pipelens.sim.gemv.builtin import (
+    BUILTIN,
+    direct,
+    multistage,
+    packed_direct,
+    packed_folded,
+    packed_ring,
+    producer_consumer,
+    ring,
+)
 from pipelens.sim.gemv.limits import HOPPER
 from pipelens.sim.gemv.packing import Packing
 from pipelens.sim.gemv.problem import Problem
@@ -68,6 +77,7 @@ def runs():
         packing = EVERY_PACKING[3 * number % len(EVERY_PACKING)]
         yield f"hopper quantised {name}", make(), case((19, 200, 1160), packing.format, packing=packing, **EARLY)
     yield "quantised unaligned", packed_direct(), case((5, 37, 301), "mxfp4", spacings=UNALIGNED)
+    yield "folded unaligned", packed_folded(), case((2, 37, 301), "mxfp4", spacings=UNALIGNED)
     sorted_by_group = {"packing": GPTQ, "desc_act": True}
     yield "hopper gather", packed_ring(), case((1, 40, 1312), "int4", **sorted_by_group, **EARLY)
     yield "gather unaligned", packed_direct(), case((5, 19, 77), "int4", spacings=UNALIGNED, **sorted_by_group)
@@ -82,6 +92,8 @@ def fused_runs():
     yield "hopper cluster", (3, 46, 2504), ALL, "bf16", None, direct(Tiling(4, 128, 512, tile_m=2, split_k=4))
     yield "quantised", (5, 96, 700), ALL, "bf16", INT4, packed_direct()
     yield "quantised in fp16", (3, 40, 1160), "norm,bias", "fp16", GPTQ, packed_direct()
+    yield "folded", (3, 96, 1160), ALL, "bf16", INT4, packed_folded(Tiling(32, 256, 512, tile_m=4))
+    yield "folded in fp16", (1, 40, 1160), "norm,bias", "fp16", GPTQ, packed_folded()
     yield "hopper quantised ring", (1, 96, 2184), ALL, "bf16", INT4, packed_ring()
     split = packed_ring(Tiling(96, 224, 256, tile_m=16, split_k=3), 2)
     yield "hopper quantised cluster", (11, 224, 1664), ALL, "fp16", INT4, split

@@ -16,13 +16,16 @@ from support.recordings import case
 
 @pytest.fixture(scope="module")
 def first_turn():
-    return list(islice(quantized_suite.held_out_trials(), 20))
+    return list(islice(quantized_suite.held_out_trials(), 24))
 
 
 def test_every_body_meets_every_format_on_layers_that_nothing_was_developed_on(first_turn):
     seen = {(trial.schedule.name, trial.problem.b_dtype) for trial in first_turn}
     assert seen == {(body, format) for body in PACKED_BUILTIN for format in CODE_TYPES}
-    assert not set(quantized_suite.held_out_layers()) & set(quantized_suite.SEVEN_LAYERS)
+    assert not set(quantized_suite.held_out_layers()) & {
+        *quantized_suite.SEVEN_LAYERS,
+        *quantized_suite.development_layers(),
+    }
 
 
 def test_a_case_repeats_is_stored_whole_and_is_simulated(first_turn):

@@ -1,7 +1,7 @@
 """Schedules for quantised weights that between them use every op and every way of sharing a tile."""
 
 from pipelens import Op, PipelineBody, Schedule, Tiling
-from pipelens.sim.gemv.builtin import packed_direct, packed_ring, packed_wgmma
+from pipelens.sim.gemv.builtin import packed_direct, packed_folded, packed_ring, packed_wgmma
 from pipelens.sim.gemv.packing import Packing
 
 
@@ -18,6 +18,19 @@ def one_role(load, tiling, depth, slices=1):
         return Schedule(b.done(), tiling, depth)
 
 
+def folded_beside_a_ring(tiling):
+    with PipelineBody() as b:
+        b.load(Op.LOAD_LDS, ch=1)
+        b.load(Op.LOAD_LDS, ch=2)
+        for sub in range(2):
+            b.load(Op.LOAD_REG, ch=0, sub=sub)
+            b.frag(Op.FRAG, ch=1, sub=sub)
+            b.frag(Op.FRAG, ch=2, sub=sub)
+            b.op(Op.DEQUANTIZE, sub=sub)
+            b.compute(Op.MMA, sub=sub)
+        return Schedule(b.done(), tiling, 2)
+
+
 EVERY_PACKED = {
     "ring": packed_ring,
     "ring, a strip for each warp": lambda: packed_ring(Tiling(128, 288, 128, tile_m=8), 4),
@@ -28,6 +41,10 @@ EVERY_PACKED = {
     "wgmma, two strips, multicast": lambda: packed_wgmma(Tiling(256, 384, 128, tile_m=64, multicast_a=2), 3),
     "direct": packed_direct,
     "direct, many rows of A": lambda: packed_direct(Tiling(128, 128, 128, tile_m=32), 2),
+    "folded": packed_folded,
+    "folded, two rows, split": lambda: packed_folded(Tiling(32, 128, 512, tile_m=2, split_k=2), 1),
+    "folded, four rows, two strips": lambda: packed_folded(Tiling(64, 64, 128, tile_m=4), 3),
+    "folded, weights through LDS": lambda: folded_beside_a_ring(Tiling(16, 64, 512, tile_m=2)),
     "half a group at a time": lambda: one_role(Op.LOAD_LDS, Tiling(32, 64, 128, tile_m=8), 2, slices=2),
     "copies in slices": lambda: one_role(Op.LOAD_LDS, Tiling(64, 128, 256, tile_m=16), 3, slices=2),
     "bulk loads with no producer": lambda: one_role(Op.LOAD_BULK, Tiling(32, 128, 512, tile_m=8), 3),

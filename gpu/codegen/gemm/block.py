@@ -44,7 +44,7 @@ def generate_gemm(plan: GemmPlan, *, epilogue: str | None, exchanged: bool, span
     problem, tiling = plan.problem, plan.tiling
     if routed and (not problem.packing or tiling.tile_m > GEMV_ROWS or tiling.persistent or tiling.multicast_a > 1):
         raise ValueError(
-            f"{plan.schedule} cannot serve experts: use a GEMV or, for quantised weights, a tile_m of 8 or 16 with "
+            f"{plan.schedule} cannot serve experts: use a GEMV or, for quantised weights, a tile_m up to 16 with "
             "neither multicast nor persistent blocks"
         )
     shape = shape_of(plan, epilogue=epilogue is not None, c_in_rows=has_rows(problem))
@@ -120,17 +120,27 @@ def _for_all_warps(plan: GemmPlan, instructions: Step, cluster_sync: str) -> Ite
 
 
 def _prefetch(plan: GemmPlan, channel: int) -> Iterator[str]:
-    """A ring's worth of the first job's tiles, and `prefetch_k` more. It takes TMA."""
-    flow, tiling = plan.launch.kernel.flow, plan.tiling
-    loads = [effect.write for effect in flow.effects if effect.route is Route.BULK and effect.write]
-    own = [load for load in loads if load.buffer.channel == channel]
-    if parts := dict.fromkeys(part_of(plan.region(load)) for load in own):
-        tiles = plan.schedule.depth[B] * flow.tiles_per_iteration + ceil_div(tiling.prefetch_k, tiling.tile_k)
+    if lines := list(_requests_to_l2(plan, channel)):
         yield "if (threadIdx.x == 0) {"
         yield "  const Job<Shape> job(args, blockIdx.x / Shape::SPLIT);"
         yield from (f"  [[maybe_unused]] {line}" for line in factors_of(plan))
-        yield f"  for (int tile = 0; tile < least({tiles}, Shape::TILES); tile++) {{"
-        yield from (f"    {name_of(plan, own[0].buffer)}.prefetch<{part}>(tile);" for part in parts)
-        yield "  }"
+        yield from indented(lines)
         yield "}"
         yield "__syncwarp();"
+
+
+def _requests_to_l2(plan: GemmPlan, channel: int) -> Iterator[str]:
+    """A ring's worth of the first job's tiles, and `prefetch_k` more. For plain weights it takes bulk loads' maps."""
+    flow, tiling = plan.launch.kernel.flow, plan.tiling
+    loads = [
+        (at.route, at.write) for at in flow.effects if at.route and at.write and at.write.buffer.channel == channel
+    ]
+    name = name_of(plan, loads[0][1].buffer)
+    ahead = plan.schedule.depth[B] * flow.tiles_per_iteration + ceil_div(tiling.prefetch_k, tiling.tile_k)
+    tiles = f"least({ahead}, Shape::TILES)"
+    if parts := dict.fromkeys(part_of(plan.region(load)) for route, load in loads if route is Route.BULK):
+        yield f"for (int tile = 0; tile < {tiles}; tile++) {{"
+        yield from (f"  {name}.prefetch<{part}>(tile);" for part in parts)
+        yield "}"
+    elif plan.problem.packing:
+        yield f"{name}.prefetch_first({tiles});"

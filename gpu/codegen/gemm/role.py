@@ -59,9 +59,10 @@ def factors_of(plan: GemmPlan, unit: str | None = None, *, routed: bool = False)
         name, factor = NAMES[channel], plan.factors[channel]
         position = f"{unit} % {a_units}" if channel == A else f"{unit} / {a_units}"
         origin = "0" if unit is None else f"{position} * {factor.own // factor.units // factor.cells}"
+        first_k = "job.first_k" + f" + int(k_unit) * {plan.layout.part['k']}" * (channel == A and plan.is_folded)
         yield (
             f"const Factor<Shape, Shape::{name.upper()}> {name}{{maps.{name}, static_cast<const u16*>(args.{name}), "
-            f"args.{name}_stride, job.{first}, {extent}, job.first_k, {origin}}};"
+            f"args.{name}_stride, job.{first}, {extent}, {first_k}, {origin}}};"
         )
     for at, part in enumerate(packing.records(plan.problem.n, plan.problem.k) if packing else ()):
         name, data = ("codes", "scales")[at], f"static_cast<const char*>(args.b) + {part.offset}"
@@ -159,6 +160,8 @@ class RoleWriter:
             kind = f"Staging<{self.threads}>" if buffer.space is Space.STAGING else "Registers"
             owner = "Dequantizer<Shape>" if buffer.name == "W" else type_of(name_of(self.plan, buffer))
             yield f"{owner}::{kind} {self.variable(buffer)}[{self.block.copies[buffer]}];"
+            if self.has_norm_beside(buffer):
+                yield f"{owner}::{kind} norm_{self.variable(buffer)}[{self.block.copies[buffer]}];"
         if self.multiplies:
             yield "Sums<Shape> sums;"
             yield from _start_fused_tile(self)
@@ -173,6 +176,10 @@ class RoleWriter:
         if program.closing:
             yield from self.enter(program.closing_phase)
             yield from self.steps((program.closing,), 0)
+
+    def has_norm_beside(self, buffer: Buffer) -> bool:
+        """Whether it holds a folded A, and so has a twin for the weight of the kernel's norm."""
+        return buffer.channel == A and self.plan.is_folded and bool(self.plan.problem.fused.norm)
 
     def enter(self, phase: Phase) -> Iterator[str]:
         yield f"// {phase}"
@@ -197,9 +204,14 @@ class RoleWriter:
             running = [each for each in instructions if self.program.runs(each, step, self.tiles)]
             normalized = self.normalized_before(running) if self.plan.problem.fused.norm else {}
             for place, instruction in enumerate(running):
+                if self.plan.is_folded and place and self.is_load(running[place - 1]) and not self.is_load(instruction):
+                    yield "keep_order(args);"
                 if place in normalized:
                     yield from _normalize(self, normalized[place], step)
                 yield from self.instruction(instruction, step)
+
+    def is_load(self, instruction: Instruction) -> bool:
+        return isinstance(instruction, Run) and self.flow.ops[instruction.op].tag == Op.LOAD_REG
 
     def normalized_before(self, instructions: Sequence[Instruction]) -> dict[int, Run]:
         """Each MMA, by the place at which a norm is applied to its A: before the dequantising that leads up to it.
@@ -293,7 +305,7 @@ class RoleWriter:
 
     def call(self, method: str, access: Access, arguments: Iterable[str], more: str = "") -> str:
         """A method of a factor, on the part of its tile that `access` covers."""
-        part = part_of(self.plan.region(access, of_unit=method in ("frag", "load")))
+        part = part_of(self.plan.region(access, of_unit=method in ("frag", "load", "load_folded")))
         return f"{name_of(self.plan, access.buffer)}.{method}<{part}{more}>({', '.join(arguments)});"
 
     def by_staging_cells(self, method: str, access: Access, *arguments: str) -> Iterator[str]:
@@ -313,7 +325,11 @@ def _load_to_registers(writer: RoleWriter, run: Run, step: int) -> Iterator[str]
     if access.buffer.space is Space.STAGING:
         yield from writer.by_staging_cells("stage", access, *arguments)
     else:
-        yield writer.call("load", access, arguments)
+        is_folded = writer.plan.is_folded and access.buffer.channel == A
+        yield writer.call("load_folded" if is_folded else "load", access, arguments)
+    if writer.has_norm_beside(access.buffer):
+        part = part_of(writer.plan.region(access, of_unit=True))
+        yield f"fused.as_norm_weight(a).load_folded<{part}>(norm_{', '.join(arguments)});"
 
 
 def _copy(writer: RoleWriter, run: Run, step: int) -> Iterator[str]:
@@ -370,7 +386,8 @@ def _mma(writer: RoleWriter, run: Run, step: int) -> Iterator[str]:
 
 def _normalize(writer: RoleWriter, mma: Run, step: int) -> Iterator[str]:
     for _, part, _, a in _pairs(writer, mma, step, writer.plan.gives_rows):
-        yield f"fused.normalize<{part}>({a}, {writer.tile(mma, step)});"
+        weights = f"norm_{a}" if writer.plan.is_folded else writer.tile(mma, step)
+        yield f"fused.normalize<{part}>({a}, {weights});"
 
 
 def _wgmma(writer: RoleWriter, run: Run, step: int) -> Iterator[str]:
@@ -388,6 +405,8 @@ def _start_fused_tile(writer: RoleWriter) -> Iterator[str]:
 
 def _store_result(writer: RoleWriter, run: Run, step: int) -> Iterator[str]:
     plan, lds = writer.plan, writer.plan.launch.lds
+    if plan.is_folded:
+        yield "sums.unfold();"
     if plan.fused_tile:
         # Where blocks split K, the last mbarrier counts the sums that they send.
         received = f"reinterpret_cast<u64*>(memory + {lds.end - MBARRIER_BYTES})" if plan.cluster > 1 else "nullptr"

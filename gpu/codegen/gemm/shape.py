@@ -7,6 +7,7 @@ from pipelens.gpu.codegen.source import constants
 from pipelens.sim.gemm.plan import GemmPlan
 from pipelens.sim.gemv.ops import A, B
 from pipelens.sim.gemv.packing import Packing
+from pipelens.sim.kernel.layout import MMA_COLUMNS
 from pipelens.sim.pipeline.buffers import Buffer
 
 NAMES = {A: "a", B: "b"}
@@ -29,13 +30,14 @@ def shape_of(plan: GemmPlan, *, epilogue: bool, c_in_rows: bool) -> Iterator[str
     problem, kernel, tile_k = plan.problem, plan.launch.kernel, plan.tiling.tile_k
     tiles = plan.launch.tiles
     columns = plan.factors[1 - plan.row_channel]
+    own_columns = max(MMA_COLUMNS, columns.own // columns.units)
     yield "struct Shape {"
     yield f"  using Type = {problem.a_dtype};"
     yield f"  using Out = {problem.out_dtype};"
     yield "  " + constants(N=problem.n, K=problem.k, TILE_K=tile_k, TILES=tiles, SPLIT=kernel.split)
     yield "  " + constants(RAGGED_K=tiles * tile_k * kernel.split != problem.k, M_FASTEST=kernel.grid[0] == "m")
     yield "  " + constants(WGMMA=bool(plan.wgmma), MULTIPLYING_THREADS=plan.layout.threads // plan.k_units)
-    yield "  " + constants(PIECE_COLUMNS=plan.wgmma.columns if plan.wgmma else columns.own // columns.units)
+    yield "  " + constants(PIECE_COLUMNS=plan.wgmma.columns if plan.wgmma else own_columns)
     yield "  " + constants(HAS_EPILOGUE=epilogue, C_IN_ROWS=c_in_rows)
     for channel, factor in enumerate(plan.factors):
         yield f"  struct {NAMES[channel].upper()} {{"

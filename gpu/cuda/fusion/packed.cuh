@@ -7,7 +7,7 @@ template <class S, class F> struct FusedJob {
   static constexpr int OWN_K = S::TILE_K / S::K_UNITS;
 
   FusedTile<F> tile;
-  u32* norm_weights;  // in LDS, for the block's share of K
+  u32* norm_weights;  // in LDS, for the block's share of K, unless A is folded
   u32 k_unit;
   bool keeps_squares;  // every unit along N would find the same ones, so only the first's count
   float squares[A::BLOCKS][4] = {};
@@ -19,15 +19,17 @@ template <class S, class F> struct FusedJob {
         keeps_squares(FusedTile<F>::SUMS_SQUARES && b.origin() == 0) {}
 
   template <class Barrier> INLINE void start(const GemmArguments& args, const A& a, Barrier meet) {
-    if constexpr (F::NORM) stage_norm_weights(a);
+    if constexpr (F::STAGED_K > 0) stage_norm_weights(as_norm_weight(a));
     tile.start(args, meet);
-    if constexpr (FusedTile<F>::SUMS_SQUARES) meet();  // With PRESCALES, the warps have just met.
+    if constexpr (F::STAGED_K > 0 && !F::PRESCALES) meet();  // With PRESCALES, the warps have just met.
   }
 
+  // The norm's weight is read as an A whose rows are all the same.
+  INLINE A as_norm_weight(A a) const { return a.data = static_cast<const u16*>(tile.fusion.norm_weight), a.stride = 0, a; }
+
   // Of each 16 pairs, a lane needs every fourth. They are stored side by side, so that one load brings them.
-  INLINE void stage_norm_weights(A weights) const {
+  INLINE void stage_norm_weights(const A& weights) const {
     constexpr u32 CHUNKS = F::STAGED_K / 8, AT_ONCE = least(4, (CHUNKS + F::THREADS - 1) / F::THREADS);
-    weights.data = static_cast<const u16*>(tile.fusion.norm_weight), weights.stride = 0;
 #pragma unroll 1
     for (u32 first = tile.thread; first < CHUNKS; first += AT_ONCE * F::THREADS) {
       u32 pairs[AT_ONCE][4];
@@ -61,6 +63,17 @@ template <class S, class F> struct FusedJob {
     });
   }
 
+  // The same for a folded A, beside which the weight has been loaded into registers.
+  template <class P> INLINE void normalize(typename A::Registers& a, const typename A::Registers& weights) {
+    repeat<(P::K1 - P::K0) / 16>([&](int i) {
+      int step = P::K0 / 16 + i;
+      if (A::fold_of(step)) return;
+      u32* pairs = a.words[step][0];
+      if constexpr (FusedTile<F>::SUMS_SQUARES) Sums<S>::one_mma(squares[0], pairs, pairs, pairs);
+      repeat<2>([&](int half) { pairs[half] = tile.weighted(pairs[half], weights.words[step][0][half], 0); });
+    });
+  }
+
   template <class Barrier, class Epilogue>
   INLINE void finish(const GemmArguments& args, Sums<S>& sums, const B& b, u64* mbarrier, Barrier meet, Epilogue epilogue) const {
     constexpr u32 HALF = F::TILE_N / 2;
@@ -68,9 +81,15 @@ template <class S, class F> struct FusedJob {
     repeat<A::BLOCKS>([&](int block) {
       repeat<4 * Sums<S>::STRIPS>([&](int i) {
         u32 n = b.origin() + B::place(2 * (i / 4)) + quad + i % 4 / 2 * 8;
-        tile.sum(k_unit, 8 * block + 2 * pair + i % 2, F::GATE == NO_GATE ? n : n % HALF * 2 + n / HALF) = sums.quad(i / 4, block)[i % 4];
+        u32 m = 8 * block + 2 * pair + i % 2;
+        if (m < F::TILE_M) tile.sum(k_unit, m, F::GATE == NO_GATE ? n : n % HALF * 2 + n / HALF) = sums.quad(i / 4, block)[i % 4];
       });
-      if (keeps_squares && pair == quad / 2) tile.squares(k_unit, 8 * block + quad) = quad % 2 ? squares[block][2 * block + 1] : squares[block][2 * block];
+      if constexpr (FusedTile<F>::SUMS_SQUARES) {
+        float diagonal = quad % 2 ? squares[block][2 * block + 1] : squares[block][2 * block];
+        // A folded row's next stretch is 8 / FOLDS further down the diagonal.
+        for (int folds = A::FOLDS / 2; folds; folds /= 2) diagonal += __shfl_down_sync(~0u, diagonal, folds * 36 / A::FOLDS);
+        if (keeps_squares && pair == quad / 2 && quad < F::TILE_M) tile.squares(k_unit, 8 * block + quad) = diagonal;
+      }
     });
     tile.finish(args, mbarrier, meet, epilogue);
   }

@@ -62,9 +62,9 @@ template <class F> struct FusedTile {
       }
       meet();
 #pragma unroll
-      for (int eight = 0; eight < F::TILE_M / 8; eight++) {
+      for (int eight = 0; 8 * eight < F::TILE_M; eight++) {
         fp16 scale;
-        store_rounded(&scale, prescale(inverse_rms()[8 * eight + thread % 32 / 4]));
+        store_rounded(&scale, prescale(inverse_rms()[(8 * eight + thread % 32 / 4) % F::TILE_M]));
         prescales[eight] = scale.bits * 0x10001u;
       }
     }

@@ -3,6 +3,10 @@
 // A factor's *own* axis is M or N. In memory a tile is LINES lines of WIDTH contiguous elements. In LDS it is cut into
 // panels of PANEL elements a line, whose 16-byte chunks are swizzled as TMA and wgmma expect. In registers it is
 // *blocks* of eight along its own axis: for each step of 16 in K, two registers hold a block as tensor cores take it.
+//
+// With quantised weights, an A of fewer than eight rows is *folded*. Every 128 of K are cut into FOLDS stretches, which
+// lie side by side in the block's eight lines, so the registers of the first stretch's steps hold them all. An MMA then
+// gives its step's sums in the columns of that step's stretch, and nonsense in the others, which is never added up.
 
 // A part of a tile: K from K0 to K1, and cells C0 to C1 of the own axis.
 template <int K0_, int K1_, int C0_, int C1_> struct Part { static constexpr int K0 = K0_, K1 = K1_, C0 = C0_, C1 = C1_; };
@@ -13,12 +17,25 @@ INLINE u64 evict_first() {
   return policy;
 }
 
+// Keeps the compiler from taking an address apart, and keeping a copy for each offset from it.
+INLINE const char* opaque(const char* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
 template <class S, class F> struct Factor {
   static constexpr int LINES = F::K_MAJOR ? F::OWN : S::TILE_K, WIDTH = F::K_MAJOR ? S::TILE_K : F::OWN;
   static constexpr int PITCH = 2 * F::PANEL, PANEL_BYTES = LINES * PITCH, CELL = F::OWN / F::CELLS;
   // Of a warpgroup's rows, each warp has 16 in every 64.
   static constexpr bool INTERLEAVED = S::WGMMA && F::GIVES_ROWS;
-  static constexpr int CELL_BLOCKS = CELL / F::UNITS / (INTERLEAVED ? 32 : 8), BLOCKS = F::CELLS * CELL_BLOCKS;
+  // A lane's sums have two columns, and both are of one stretch. So a single row is held twice.
+  static constexpr int FOLDS = F::OWN <= 2 ? 4 : F::OWN == 4 ? 2 : 1, STRETCH = 128 / FOLDS;
+  static constexpr int CELL_BLOCKS = FOLDS > 1 ? 1 : CELL / F::UNITS / (INTERLEAVED ? 32 : 8), BLOCKS = F::CELLS * CELL_BLOCKS;
+
+  // The stretch that a step is in, the step whose registers hold it, and the stretch that this lane's sums are of.
+  INLINE static constexpr int fold_of(int step) { return step % 8 / (8 / FOLDS); }
+  INLINE static constexpr int holder_of(int step) { return step - fold_of(step) * (8 / FOLDS); }
+  INLINE static u32 own_fold() { return lane_index() % 4 / (4 / FOLDS); }
 
   template <class P> struct Box {
     static constexpr int LINE = F::K_MAJOR ? P::C0 * CELL : P::K0, COLUMN = F::K_MAJOR ? P::K0 : P::C0 * CELL;
@@ -219,6 +236,23 @@ template <class S, class F> struct Factor {
         });
         to.words[P::K0 / 16 + i / 2][block][i % 2] = parts[0] | parts[1] << 16;
       });
+    });
+  }
+
+  // The same for a folded A. Its loop has little time to spare, so each address is a constant past the first.
+  template <class P> INLINE void load_folded(Registers& to, int tile) const {
+    constexpr int ELEMENTS = F::PIECE > 2 ? 2 : 1;
+    int line = lane_index() / 4, row = F::OWN > 1 ? min(first + line % F::OWN, extent - 1) : first;
+    int lane_k = first_k + line / (8 / FOLDS) * STRETCH + lane_index() % 4 * 2;
+    const char* of_tile = opaque(reinterpret_cast<const char*>(data + row * stride + lane_k) + u64(u32(tile)) * (2 * S::TILE_K));
+    repeat<(P::K1 - P::K0) / 8>([&](int i) {
+      if (fold_of(P::K0 / 16 + i / 2)) return;
+      u32 parts[2] = {};
+      repeat<2 / ELEMENTS>([&](int element) {
+        int k = P::K0 + 8 * i + element;
+        load_global<2 * ELEMENTS, false, true>(parts + element, of_tile + 2 * k, !S::RAGGED_K || tile * S::TILE_K + k < S::K - lane_k);
+      });
+      to.words[P::K0 / 16 + i / 2][0][i % 2] = parts[0] | parts[1] << 16;
     });
   }
 

@@ -11,8 +11,14 @@ struct GemmArguments {
   u32* spans;
   int m;
   u32 jobs, fast_tiles, band;
-  u32 weights_read_once, unused;
+  u32 weights_read_once, zero;
 };
+
+// ptxas moves loads down to their use, and arithmetic up past the loads before it, but neither across a branch.
+INLINE void keep_order(const GemmArguments& args) {
+  __syncwarp();
+  if (args.zero) __trap();
+}
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
@@ -21,12 +27,17 @@ template <class S> struct Job {
   int first_m, first_n, first_k;
 
   INLINE Job(const GemmArguments& args, u32 number) {
+    first_k = blockIdx.x % S::SPLIT * S::TILES * S::TILE_K;
+    // With few rows of A, blocks are short-lived, and two divisions would hold up their first loads.
+    if (S::A::OWN <= 16 && S::M_FASTEST && args.fast_tiles == 1) {
+      first_m = 0, first_n = number * S::B::OWN;
+      return;
+    }
     u32 slow_tiles = S::M_FASTEST ? (S::N + S::B::OWN - 1) / S::B::OWN : (args.m + S::A::OWN - 1) / S::A::OWN;
     u32 band = number / (args.band * slow_tiles), within = number - band * args.band * slow_tiles;
     u32 height = min(args.band, args.fast_tiles - band * args.band);
     u32 slow = within / height, fast = band * args.band + within - slow * height;
     first_m = (S::M_FASTEST ? fast : slow) * S::A::OWN;
     first_n = (S::M_FASTEST ? slow : fast) * S::B::OWN;
-    first_k = blockIdx.x % S::SPLIT * S::TILES * S::TILE_K;
   }
 };

@@ -14,6 +14,12 @@ template <class S, class F> struct Packed {
   static constexpr int LANE_BYTES = F::RECORD_BYTES * F::SHARING_LANES / 32;
   // With a gate, a tile has half of its strips from the gate's weights, and then their partners from up's.
   static constexpr int UP_STRIPS = up_rows<typename S::B> / 16;
+  // Beside a folded A, a lane needs only the scales of its own stretch, unless they come with zeros.
+  using A = Factor<S, typename S::A>;
+  static constexpr bool FOLDED = A::FOLDS > 1 && F::SHARING_LANES > 1 && !S::ZEROS;
+
+  // The record, of those in registers, that serves a step.
+  INLINE static constexpr int record_of(int step) { return 16 * (FOLDED ? A::holder_of(step) : step) / F::RECORD_K; }
 
   struct Registers { u32 words[OWN_STRIPS][OWN_RECORDS][(LANE_BYTES + 3) / 4]; };
 
@@ -40,31 +46,36 @@ template <class S, class F> struct Packed {
     return {data + (u64(down) * F::RECORDS + (exists ? along : 0)) * F::RECORD_BYTES, exists};
   }
 
-  // visit(words, strip of the tile, record of the tile), for what this warp holds of a part.
+  // The first record of a tile that this lane reads.
+  INLINE u32 own_record() const { return k_unit * OWN_RECORDS + (FOLDED ? A::own_fold() * A::STRETCH / F::RECORD_K : 0); }
+
+  // visit(words, strip of the tile, record past `own_record`), for what this warp holds of a part.
   template <class P, class Visit> INLINE void for_own(Registers& to, Visit visit) const {
     repeat<(P::K1 - P::K0) / F::RECORD_K>([&](int i) {
       repeat<OWN_STRIPS>([&](int strip) {
         int record = P::K0 / F::RECORD_K + i;
-        visit(to.words[strip][record], rows.origin() / 16 + Rows::place(2 * strip) / 16, k_unit * OWN_RECORDS + record);
+        if (record_of(record * F::RECORD_K / 16) != record) return;
+        visit(to.words[strip][record], rows.origin() / 16 + Rows::place(2 * strip) / 16, record);
       });
     });
   }
 
   INLINE static u32 lane_offset() { return lane_index() / F::SHARING_LANES * LANE_BYTES; }
 
-  // Op.LOAD_REG.
+  // Op.LOAD_REG. Past the end of K, the guard keeps an address from being used.
   template <class P> INLINE void load(Registers& to, int tile) const {
     for_own<P>(to, [&](u32* words, u32 strip, u32 record) {
-      Source from = source(tile, strip, record);
+      const char* of_tile = opaque(source(0, strip, own_record()).address + lane_offset() + u64(u32(tile)) * (TILE_RECORDS * F::RECORD_BYTES));
+      bool exists = !S::RAGGED_K || tile * TILE_RECORDS + int(record) < F::RECORDS - first_record(0) - int(own_record());
       repeat<(LANE_BYTES + 3) / 4>([&](int i) { words[i] = 0; });
-      load_global<LANE_BYTES, true, S::RAGGED_K>(words, from.address + lane_offset(), from.exists);
+      load_global<LANE_BYTES, true, S::RAGGED_K>(words, of_tile + record * F::RECORD_BYTES, exists);
     });
   }
 
   // Op.FRAG.
   template <class P> INLINE void frag(Registers& to, u32 slot) const {
     for_own<P>(to, [&](u32* words, u32 strip, u32 record) {
-      u32 at = slot + lane_offset() + (strip * TILE_RECORDS + record) * F::RECORD_BYTES;
+      u32 at = slot + lane_offset() + (strip * TILE_RECORDS + own_record() + record) * F::RECORD_BYTES;
       if constexpr (LANE_BYTES == 16)
         asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(at) : "memory");
@@ -95,6 +106,12 @@ template <class S, class F> struct Packed {
     else { LOAD_HINTED("3d", "{0, %2, %3}", first_in_map()) }
 #undef LOAD_HINTED
 #undef LOAD_TILE
+  }
+
+  // Without a map, a strip at a time.
+  INLINE void prefetch_first(int tiles) const {
+    int records = min(tiles * TILE_RECORDS, F::RECORDS - first_record(0));
+    if (records > 0) repeat<TILE_STRIPS>([&](int strip) { prefetch_to_l2(source(0, strip, 0).address, records * F::RECORD_BYTES); });
   }
 
   template <class> INLINE void prefetch(int tile) const {
@@ -193,7 +210,7 @@ template <class S> struct Dequantizer {
     repeat<(P::K1 - P::K0) / 16>([&](int i) {
       repeat<4 * Codes::OWN_STRIPS>([&](int j) {
         int step = P::K0 / 16 + i, strip = j / 4, pair = j % 4, row = pair % 2;
-        const u32* entries = scales.words[strip][16 * step / S::Scales::RECORD_K];
+        const u32* entries = scales.words[strip][Scales::record_of(step)];
         u32 zero = S::ZEROS ? field(entries, 2 * row + 1) & 0xffff : S::FORMAT == INT4 ? 8 : 128;
         u32 values = exact(codes.words[strip][step / RECORD_STEPS], step % RECORD_STEPS, pair, zero);
         u32& weights = to.words[step][2 * strip + row][pair / 2];
@@ -205,17 +222,22 @@ template <class S> struct Dequantizer {
     });
   }
 
-  // Op.MMA with SCALES_SUMS. A group's sums are scaled where it ends, or where the part does.
+  // Op.MMA with SCALES_SUMS. A group's sums are scaled where it ends, or where the part or a folded A's stretch does.
   template <class P> INLINE static void mma(Sums<S>& sums, const Registers& rows, const typename Sums<S>::Columns::Registers& columns) {
-    constexpr int BLOCKS = Sums<S>::Columns::BLOCKS, QUADS = Codes::OWN_STRIPS * BLOCKS;
+    using A = typename Sums<S>::Columns;
+    constexpr int BLOCKS = A::BLOCKS, QUADS = Codes::OWN_STRIPS * BLOCKS;
     float of_group[QUADS][4] = {};
     repeat<(P::K1 - P::K0) / 16>([&](int i) {
       repeat<QUADS>([&](int quad) {
         int step = P::K0 / 16 + i, end = 16 * (step + 1), strip = quad / BLOCKS, block = quad % BLOCKS;
-        Sums<S>::one_mma(of_group[quad], rows.words[step][2 * strip], rows.words[step][2 * strip + 1], columns.words[step][block]);
-        if (end % S::Scales::RECORD_K && end < P::K1) return;
+        Sums<S>::one_mma(of_group[quad], rows.words[step][2 * strip], rows.words[step][2 * strip + 1], columns.words[A::holder_of(step)][block]);
+        if (end % least(S::Scales::RECORD_K, A::STRETCH) && end < P::K1) return;
         repeat<4>([&](int j) {
-          sums.quad(strip, block)[j] = fmaf(of_group[quad][j], rows.scales[step][strip][j / 2], sums.quad(strip, block)[j]);
+          float& sum = sums.quad(strip, block)[j];
+          float scale = rows.scales[step][strip][j / 2];
+          if constexpr (A::FOLDS == 1) sum = fmaf(of_group[quad][j], scale, sum);
+          else if (j % 2 < S::A::OWN)
+            asm(GUARDED("%3", "fma.rn.f32 %0, %1, %2, %0") : "+f"(sum) : "f"(of_group[quad][j]), "f"(scale), "r"(u32(A::own_fold() == A::fold_of(step))));
           of_group[quad][j] = 0;
         });
       });

@@ -36,7 +36,8 @@ template <class S> struct Result {
     return corner(strip, block, lane_index() / 4 + i / 2 * 8, lane_index() % 4 * 2 + i % 2);
   }
 
-  INLINE bool exists(Spot at) const { return at.m < args.m && at.n < S::N; }
+  // Past a folded A's rows, the columns repeat.
+  INLINE bool exists(Spot at) const { return at.m < args.m && at.n < S::N && (Columns::FOLDS == 1 || at.m < first_column + S::A::OWN); }
 
   INLINE Out* address(Spot at) const { return static_cast<Out*>(args.c) + at.m * args.c_stride_m + at.n * args.c_stride_n; }
 

@@ -26,6 +26,13 @@ template <class S> struct Sums {
     if constexpr (S::WGMMA) each([](float& sum) { asm volatile("" : "+f"(sum)::"memory"); });
   }
 
+  // After a loop over a folded A: every lane gets the sums over all the stretches.
+  INLINE void unfold() {
+    each([](float& sum) {
+      for (int distance = 4 / Columns::FOLDS; distance < 4; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+    });
+  }
+
   // Op.MMA, on part R of the rows and part C of the columns. Turning at the end of a strip reuses an operand.
   template <class R, class C> INLINE void mma(const typename Rows::Registers& rows, const typename Columns::Registers& columns) {
     constexpr int BLOCKS = (C::C1 - C::C0) * Columns::CELL_BLOCKS;
