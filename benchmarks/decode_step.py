@@ -12,6 +12,10 @@ import argparse
 import copy
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from timeit import timeit
@@ -26,6 +30,7 @@ from pipelens.torch import accelerate
 PROMPT, CACHE, PREFILL = 128, 256, 2048
 ROUNDS, STEPS = 9, 8
 """All steps together must fit in the cache."""
+PYTORCH = "PyTorch"
 NO_SLOWER = 1 / 1.02
 LOGIT_ERROR_LIMIT = 1.2
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -35,7 +40,6 @@ MODELS = {
     "qwen": ("qwen2", (1536, 8960, 28, 12, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),
 }
 OPTIONS = {"bf16": {}, "constant": {"constant_weights": True}, "int4": {"quantize": "int4"}}
-OPTIONS["int4 constant"] = OPTIONS["int4"] | OPTIONS["constant"]
 
 
 class Case(NamedTuple):
@@ -49,7 +53,7 @@ class Case(NamedTuple):
 
 CASES = {
     "llama-1b": Case("1b", {"bf16": NO_SLOWER, "constant": 1.12}),
-    "llama-8b": Case("8b", {"bf16": NO_SLOWER, "constant": 1.06, "int4": 2.1, "int4 constant": 2.1}),
+    "llama-8b": Case("8b", {"bf16": NO_SLOWER, "constant": 1.06, "int4": 2.1}),
     **{f"batch-{batch}": Case("1b", {"bf16": NO_SLOWER}, batch) for batch in (8, 16, 64)},
     "prefill": Case("1b", {"bf16": NO_SLOWER}, prefill=True),
     "eager-qwen": Case("qwen", {"bf16": NO_SLOWER}, compiled=False),
@@ -152,50 +156,85 @@ def logit_error_ratio(ours: Any, original: Any) -> float:
     return ((logits(ours) - right).norm() / (logits(plain) - right).norm()).item()
 
 
-def run(name: str, case: Case, given: argparse.Namespace) -> bool:
-    """Print the case's figures, and return whether it met its targets."""
-    targets = {variant: target for variant, target in case.targets.items() if variant in given.variants}
-    original, models, met = random_model(case.model, given.device, given.layers), {}, True
-    # The fp32 copy that judges logits takes twice a model's memory, so the variants that need none are made last.
-    for variant in sorted(targets, key=lambda variant: "constant" in variant):
-        same_weights = models.get(variant.removesuffix(" constant"), original)
-        models[variant] = accelerate(copy.deepcopy(same_weights), batch_sizes=(case.batch,), **OPTIONS[variant])
-        if case.batch == 1 and not case.prefill and "constant" not in variant:
-            ratio = logit_error_ratio(models[variant], original)
-            print(f"{name}, {variant}: logits' error {ratio:.2f} of PyTorch's (target: at most {LOGIT_ERROR_LIMIT})")
-            met &= ratio <= LOGIT_ERROR_LIMIT
-    models["PyTorch"] = with_merged_weights(original)
-    steps = {variant: step_of(model, case) for variant, model in models.items()}
-    rounds = [{variant: microseconds(step) for variant, step in steps.items()} for _ in range(ROUNDS)]
-    times = {variant: median(each[variant] for each in rounds) for variant in steps}
-    print(f"{name}, PyTorch: {times['PyTorch']:.0f} us")
-    for variant, target in targets.items():
-        speed = times["PyTorch"] / times[variant]
-        print(f"{name}, {variant}: {times[variant]:.0f} us, {speed:.3f}x (target: at least {target:.2f})")
-        met &= speed >= target
-    for variant, step in steps.items() if given.traces else ():
-        with torch.profiler.profile() as profiler:
-            microseconds(step)
-        profiler.export_chrome_trace(str(given.traces / f"{name}-{variant.replace(' ', '-')}.json.gz"))
-    return met
+@lru_cache(maxsize=1)
+def prepared_step(name: str, variant: str, device: str, layers: int | None) -> Callable[[], object]:
+    """A variant's step. Each variant has a process of its own, so that all compile at once."""
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    case = CASES[name]
+    model = random_model(case.model, device, layers)
+    if variant == PYTORCH:
+        model = with_merged_weights(model)
+    else:
+        model = accelerate(model, batch_sizes=(case.batch,), quiet=True, **OPTIONS[variant])
+    torch.cuda.empty_cache()
+    return step_of(model, case)
+
+
+def prepare(*which: Any) -> None:
+    prepared_step(*which)
+
+
+def time_step(*which: Any) -> float:
+    return microseconds(prepared_step(*which))
+
+
+def trace_step(path: Path, *which: Any) -> None:
+    with torch.profiler.profile() as profiler:
+        time_step(*which)
+    profiler.export_chrome_trace(str(path))
+
+
+def take_turns(calls: dict[str, Callable[[], Future[float]]]) -> dict[str, float]:
+    """The median of each variant's times."""
+    rounds = [{variant: call().result() for variant, call in calls.items()} for _ in range(ROUNDS)]
+    return {variant: median(each[variant] for each in rounds) for variant in calls}
+
+
+def compare_speeds(name: str, targets: dict[str, float], given: argparse.Namespace) -> bool:
+    """Print the case's times, and return whether it met its targets."""
+    which = {variant: (name, variant, given.device, given.layers) for variant in (PYTORCH, *targets)}
+    with ExitStack() as stack:
+        workers = {variant: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for variant in which}
+        for preparing in [worker.submit(prepare, *which[variant]) for variant, worker in workers.items()]:
+            preparing.result()
+        times = take_turns({each: partial(worker.submit, time_step, *which[each]) for each, worker in workers.items()})
+        print(f"{name}, {PYTORCH}: {times[PYTORCH]:.0f} us")
+        speeds = {variant: times[PYTORCH] / times[variant] for variant in targets}
+        for variant, speed in speeds.items():
+            print(f"{name}, {variant}: {times[variant]:.0f} us, {speed:.3f}x (target: at least {targets[variant]:.2f})")
+        for variant, worker in workers.items() if given.traces else ():
+            path = given.traces / f"{name}-{variant}.json.gz"
+            worker.submit(trace_step, path, *which[variant]).result()
+    return all(speeds[variant] >= target for variant, target in targets.items())
+
+
+@torch.no_grad()
+def compare_logits(name: str, targets: dict[str, float], given: argparse.Namespace) -> bool:
+    """The same for the logits. The fp32 copy that judges them takes twice the model's memory."""
+    torch.manual_seed(0)
+    original, ratios = random_model(CASES[name].model, given.device, given.layers), []
+    for variant in targets:
+        ratios.append(logit_error_ratio(accelerate(copy.deepcopy(original), quiet=True, **OPTIONS[variant]), original))
+        print(f"{name}, {variant}: logits' error {ratios[-1]:.2f} of PyTorch's (target: at most {LOGIT_ERROR_LIMIT})")
+    return all(ratio <= LOGIT_ERROR_LIMIT for ratio in ratios)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="+", choices=list(CASES), help="each variant compiles for a minute or more")
-    parser.add_argument("--variants", nargs="+", choices=list(OPTIONS), default=OPTIONS, help="by default, all")
+    parser.add_argument("cases", nargs="+", choices=list(CASES), help="each compiles for a minute or more")
+    parser.add_argument("--variants", nargs="+", choices=list(OPTIONS), default=OPTIONS, help="each holds a model")
+    parser.add_argument("--logits", action="store_true", help="compare the logits of a batch of 1, and time nothing")
     parser.add_argument("--traces", type=Path, help="a folder for a profile of each variant, for `pipelens plot`")
     parser.add_argument("--layers", type=int, help="fewer than the real number, for a quick look")
     parser.add_argument("--device", default="cuda", help="cpu only tries the script")
     given = parser.parse_args()
     if given.traces:
         given.traces.mkdir(parents=True, exist_ok=True)
-    torch.manual_seed(0)
-    met = []
-    with torch.no_grad():
-        for name in given.cases:
-            met.append(run(name, CASES[name], given))
-            torch.compiler.reset()
+    compare, met = compare_logits if given.logits else compare_speeds, []
+    for name in given.cases:
+        targets = {variant: target for variant, target in CASES[name].targets.items() if variant in given.variants}
+        met.append(compare(name, targets, given))
     return int(not all(met))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from pipelens.gpu.codegen.gemm.block import stores_through_lds
+from pipelens.gpu.codegen.gemm.block import stores_through_lds, takes_maps
 from pipelens.gpu.runtime.arrays import DeviceView
 from pipelens.gpu.runtime.operands import Operands
 from pipelens.gpu.runtime.routing import Routing
@@ -24,7 +24,9 @@ _STAGED_COLUMNS = 64
 
 
 def gemm_arguments(device: "Device", plan: GemmPlan, operands: Operands, span_buffer: int) -> list[bytes]:
-    """`TensorMaps` and `GemmArguments`."""
+    """`TensorMaps`, if the kernel takes them, and `GemmArguments`."""
+    if not takes_maps(plan):
+        return [gemm_fields(plan, operands, span_buffer)]
     c, a, b = operands.c, operands.a, operands.b
     maps = _maps_of_a(device, plan, a), _maps_of_b(device, plan, b, operands.routing), _maps_of_c(device, plan, c)
     return [b"".join(maps), gemm_fields(plan, operands, span_buffer)]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from pipelens.gpu.codegen.gemm.block import takes_maps
 from pipelens.gpu.runtime.arrays import DeviceView
 from pipelens.gpu.runtime.context import DeviceContext, context_on, device_of
 from pipelens.gpu.runtime.dispatch import Choice, gemv_gpu, plan_for
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from pipelens.gpu.runtime.driver import Device, Launcher
 
 _THREE_ADDRESSES = struct.Struct("3Q")
-"""A GEMV's parameter starts with these, and so do a GEMM's second and a fusion's."""
+"""The arguments of a GEMV, of a GEMM and of a fusion all start with these."""
 _FUSED = ("bias", "residual", "norm_weight")
 
 
@@ -68,7 +69,8 @@ class RepeatedCall:
 
 def packer(device: "Device", plan: AnyPlan, operands: Operands) -> Callable[[Sequence[int]], list[bytes]]:
     """What gives a kernel's parameters for the six addresses. All that does not depend on them is packed now."""
-    size, pack, is_gemm = _THREE_ADDRESSES.size, _THREE_ADDRESSES.pack, isinstance(plan, GemmPlan)
+    size, pack = _THREE_ADDRESSES.size, _THREE_ADDRESSES.pack
+    has_maps = isinstance(plan, GemmPlan) and takes_maps(plan)
     if isinstance(plan, GemmPlan):
         maps_of_a, maps_of_b, maps_of_c = maps_by_address(device, plan, operands)
         rest_of_product = gemm_fields(plan, operands)[size:]
@@ -78,7 +80,7 @@ def packer(device: "Device", plan: AnyPlan, operands: Operands) -> Callable[[Seq
 
     def parameters_at(addresses: Sequence[int]) -> list[bytes]:
         c, a, b, bias, residual, norm_weight = addresses
-        parameters = [maps_of_a(a) + maps_of_b(b) + maps_of_c(c)] if is_gemm else []
+        parameters = [maps_of_a(a) + maps_of_b(b) + maps_of_c(c)] if has_maps else []
         parameters.append(pack(c, a, b) + rest_of_product)
         if rest_of_fusion is not None:
             parameters.append(pack(bias, residual, norm_weight) + rest_of_fusion)

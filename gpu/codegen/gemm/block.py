@@ -10,7 +10,7 @@ from pipelens.gpu.codegen.gemm.spans import SPANS_HEADER, SpanWriter, start_span
 from pipelens.gpu.codegen.routing import ROUTING_HEADER, arguments_of, position_of, route
 from pipelens.gpu.codegen.source import KernelSource, indented, named_source, types_in_name
 from pipelens.sim.gemm.plan import GEMM_TYPES, GemmPlan
-from pipelens.sim.gemv.ops import B
+from pipelens.sim.gemv.ops import A, B
 from pipelens.sim.gemv.problem import VECTOR_BYTES, Problem
 from pipelens.sim.gemv.schedule import GEMV_ROWS
 from pipelens.sim.kernel.plan import HOPPER, MBARRIER_BYTES
@@ -39,6 +39,11 @@ def stores_through_lds(plan: GemmPlan) -> bool:
     return has_rows(plan.problem) and plan.launch.card.capability >= HOPPER and has_whole_sums and not is_slight
 
 
+def takes_maps(plan: GemmPlan) -> bool:
+    """Whether the kernel uses TMA, and so has tensor maps as its first parameter."""
+    return plan.loads_in_bulk(A) or plan.loads_in_bulk(B) or stores_through_lds(plan)
+
+
 def generate_gemm(plan: GemmPlan, *, epilogue: str | None, exchanged: bool, spans: bool, routed: bool) -> KernelSource:
     """The kernel of `plan`, with the arguments of `generate`. It serves any M."""
     problem, tiling = plan.problem, plan.tiling
@@ -64,7 +69,9 @@ def _kernel(plan: GemmPlan, epilogue: str | None, spans: bool, routed: bool) -> 
     extras = fusion_parameter(plan.problem) + ", const EpilogueArgs captured" * bool(epilogue)
     bounds = f"{threads}, resident_blocks({threads}, {plan.launch.blocks_wanted})"
     yield f'extern "C" __global__ void __launch_bounds__({bounds}){cluster}'
-    yield f"ENTRY(const __grid_constant__ TensorMaps maps, {arguments_of('GemmArguments', routed)}{extras}) {{"
+    maps = "const __grid_constant__ TensorMaps maps, " * takes_maps(plan)
+    yield f"ENTRY({maps}{arguments_of('GemmArguments', routed)}{extras}) {{"
+    yield from () if maps else ["  const TensorMaps maps{};  // No op reads them."]
     yield from indented(start_spans(plan) if spans else ())
     yield from indented(_set_up(plan))
     yield from indented(route(plan.problem, "Shape::N", "route.token") if routed else ())
