@@ -85,6 +85,10 @@ def schedule_for(variant: GEMVAlgorithm | None, problem: Problem, machine: Machi
 
 
 def _gemv_for(variant: GEMVAlgorithm | None, problem: Problem, machine: Machine, tile_m: int) -> Schedule:
+    if problem.fused and problem.pdl_level is PDLLevel.OVERLAP_AT_BEGINNING:
+        # The simulator overlaps a kernel with copies of itself, where a few large blocks gain most. Between the unlike
+        # kernels of a model, those lose more by leaving DRAM's order than they gain by starting early.
+        problem = replace(problem, pdl_level=PDLLevel.ON, constant_weights=False)
     match variant:
         case None:
             candidates = families.fastest(problem, machine)

@@ -134,8 +134,14 @@ def _may_fuse(x: Tensor, weights: Weights, biases: tuple[Tensor, ...], extras: E
         and (extras.norm_weight is None or extras.norm_weight.shape == (weights.k,))
         and not _need_gradients(tensors)
         and not _is_autocasting(x)
-        and (torch.compiler.is_exporting() or not guard_or_false(prod(x.shape[:-1]) > GEMV_ROWS))
+        and (_is_exporting() or not guard_or_false(prod(x.shape[:-1]) > GEMV_ROWS))
     )
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked outside the trace, inside which PyTorch 2.11 says yes under `torch.compile` too."""
+    return torch.compiler.is_exporting()
 
 
 def _are_ordinary(tensors: tuple[Tensor, ...]) -> bool:

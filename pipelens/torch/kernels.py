@@ -167,7 +167,9 @@ def _call(
     shapes = (n,), (rows, columns), (k,)
     bias, residual, norm_weight = (dense(at, *shape) if at else None for at, shape in zip(others, shapes, strict=True))
     fusion = Fusion(bias, residual, norm_weight, eps, gate) if gate or any(others) else None
-    level = PDLLevel.OVERLAP_AT_BEGINNING if constant else PDLLevel.ON
+    # Only fused products follow each other directly. Quantised ones have so few blocks that those which started early
+    # would crowd the first SMs to come free.
+    level = PDLLevel.OVERLAP_AT_BEGINNING if constant and fusion and not packing else PDLLevel.ON
     return RepeatedCall((dense(out, rows, columns), dense(x, rows, k), b), fusion, level, constant)
 
 

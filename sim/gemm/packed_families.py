@@ -13,6 +13,10 @@ from pipelens.sim.kernel.tensor import BITS, ceil_div
 from pipelens.sim.machine import Machine
 from pipelens.sim.pipeline.ops import WARP, WARPGROUP_WARPS
 
+_MOST_FOLDED_M = 2
+"""With four rows, the registers that A takes cost more than a ring's handoffs."""
+_FOLDED_SHAPES = ((16, 1), (16, 2), (8, 1), (8, 2), (4, 1), (4, 2))
+"""Warps, and the KB of codes that each asks for at once."""
 _RING_STAGE_BYTES, _RING_DEPTH = 16384, 3
 """The codes of one stage of all an SM's blocks, and the stages. With more in flight, kernels measured slower."""
 _RING_LEAST_WARPS, _RING_MOST_WARPS, _RING_MOST_BLOCKS = 4, 8, 8
@@ -27,9 +31,13 @@ _MOST_OF_A = 8192
 
 
 def packed_candidates(problem: Problem, machine: Machine, *, by_tma: bool) -> list[Schedule]:
-    """`packed-ring` and then `packed-wgmma` as M grows, or without TMA `packed-direct`. Some may not fit the card."""
-    if problem.m <= max(FOLDS):
-        return list(_folded(problem))
+    """`packed-folded`, and as M grows `packed-ring` and `packed-wgmma`, or without TMA `packed-direct`.
+
+    Some may not fit the card.
+    """
+    if problem.m <= (_MOST_FOLDED_M if by_tma else max(FOLDS)):
+        # A norm in fp16 reads A once before the loop, while only a ring's producer can start on the weights.
+        return [*_folded(problem), *(_rings(problem, machine) if by_tma and problem.fused.norm == "fp16" else ())]
     if not by_tma:
         tile_m = _filled(problem.m, WGMMA_ROWS)
         return [
@@ -47,9 +55,12 @@ def _filled(m: int, most: int) -> int:
 
 
 def _folded(problem: Problem) -> Iterator[Schedule]:
+    """Blocks of one strip, or of a gate's pair. More warps hide the latency better than more depth does."""
     strips, tile_m = 2 if problem.fused.gate else 1, min(rows for rows in FOLDS if rows >= problem.m)
-    for warps, depth in product((4, 8, 16), (2,)):
-        yield packed_folded(Tiling(MMA_ROWS * strips, WARP * warps, PACKED_K * warps // strips, tile_m=tile_m), depth)
+    for warps, kilobytes in _FOLDED_SHAPES:
+        if groups := 4 * kilobytes // BITS[CODE_TYPES[problem.b_dtype]]:
+            tile_k = PACKED_K * groups * warps // strips
+            yield packed_folded(Tiling(MMA_ROWS * strips, WARP * warps, tile_k, tile_m=tile_m), 1)
 
 
 def _rings(problem: Problem, machine: Machine) -> Iterator[Schedule]:

@@ -18,7 +18,7 @@ _HOPPER_TILING = Tiling(rows=256, threads=384, tile_k=64, tile_m=128, persistent
 _PACKED_RING_TILING = Tiling(rows=32, threads=288, tile_k=1024, tile_m=8)
 _PACKED_WGMMA_TILING = Tiling(rows=128, threads=384, tile_k=128, tile_m=128, persistent=True)
 _PACKED_DIRECT_TILING = Tiling(rows=32, threads=256, tile_k=512, tile_m=8)
-_PACKED_FOLDED_TILING = Tiling(rows=16, threads=256, tile_k=1024)
+_PACKED_FOLDED_TILING = Tiling(rows=16, threads=256, tile_k=2048)
 _PRODUCER_WARPS = 4
 _MMA_K = 16
 
@@ -164,7 +164,7 @@ def packed_direct(tiling: Tiling = _PACKED_DIRECT_TILING, depth: Depth = 2) -> S
         return Schedule(b.done(), tiling, depth, name="packed-direct")
 
 
-def packed_folded(tiling: Tiling = _PACKED_FOLDED_TILING, depth: Depth = 2) -> Schedule:
+def packed_folded(tiling: Tiling = _PACKED_FOLDED_TILING, depth: Depth = 1) -> Schedule:
     """For quantised weights and a tile_m of 1, 2 or 4: all goes straight to registers, and no warp waits."""
     with PipelineBody() as b:
         for channel in (B, SCALES, A):

@@ -8,6 +8,7 @@ from pipelens.sim.gemv.as_kernel import BAND_ROWS, Storage, extended, named_ops
 from pipelens.sim.gemv.ops import SCALES, A, B, dequantizes, gemv_dataflow, product_ops
 from pipelens.sim.gemv.packing import Packing
 from pipelens.sim.kernel.kernel import MAX_CLUSTER, Kernel
+from pipelens.sim.kernel.layout import FOLDS
 from pipelens.sim.kernel.op_table import Op
 from pipelens.sim.pipeline.block_program import BlockProgram
 from pipelens.sim.pipeline.dependencies import Depth
@@ -177,14 +178,16 @@ class Schedule:
             tiling, ops, depth = self._tiling, named_ops(self._ops, storage), self._depth
             if storage.packing and isinstance(depth, Mapping):
                 depth = {SCALES: depth.get(B, 1), **depth}
+            is_folded = bool(storage.packing) and tiling.tile_m in FOLDS
+            along_n = is_folded or tiling.multicast_a > 1
             self._kernels[storage] = Kernel(
                 ops,
                 {"m": tiling.tile_m, "n": tiling.rows, "k": tiling.tile_k},
                 "k",
                 threads=tiling.threads,
                 depth=depth,
-                grid="n m" if tiling.multicast_a > 1 else "m n",
-                band=max(1, BAND_ROWS // (tiling.rows if tiling.multicast_a > 1 else tiling.tile_m)),
+                grid="n m" if along_n else "m n",
+                band=None if is_folded else max(1, BAND_ROWS // (tiling.rows if along_n else tiling.tile_m)),
                 persistent=tiling.persistent,
                 multicast=tiling.multicast * tiling.multicast_a,
                 split=tiling.split_k,

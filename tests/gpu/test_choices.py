@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pipelens import Op
+from pipelens import Op, PDLLevel
 from pipelens.gpu.runtime import choices, variants
 from pipelens.gpu.runtime.variants import schedule_for
 from pipelens.sim.gemm.families import candidates
@@ -37,7 +37,8 @@ def fits(schedule, problem, machine):
 
 
 def test_ranges_of_m():
-    tops = {17: 32, 32: 32, 33: 48, 128: 128, 129: 160, 257: 320, 2048: 2048, 2049: 2560, MAX_EXTENT: MAX_EXTENT}
+    tops = {1: 1, 2: 2, 3: 4, 5: 8, 9: 16}
+    tops |= {17: 32, 32: 32, 33: 48, 128: 128, 129: 160, 257: 320, 2048: 2048, 2049: 2560, MAX_EXTENT: MAX_EXTENT}
     assert {m: choices.top_of_range(m) for m in tops} == tops
 
 
@@ -84,6 +85,17 @@ def test_what_tma_cannot_take_gets_multistage(problem, machine, compute):
 )
 def test_few_rows_and_other_types_stay_gemvs(problem):
     assert not schedule_for(None, problem, H100).is_gemm
+
+
+def test_a_fused_gemv_that_loads_early_keeps_the_tiling_that_reads_dram_in_order():
+    plain = Problem.of((1, 2048, 4096), pdl_level=PDLLevel.ON, fusion="residual")
+    early = replace(plain, pdl_level=PDLLevel.OVERLAP_AT_BEGINNING, constant_weights=True)
+    assert str(schedule_for(None, early, H100)) == str(schedule_for(None, plain, H100))
+
+
+@pytest.mark.parametrize(("m", "tile_m"), [(1, 1), (2, 2), (3, 8), (9, 16)])
+def test_one_or_two_rows_beside_quantised_weights_are_folded(m, tile_m):
+    assert schedule_for(None, Problem.of((m, 256, 1024), "int4"), H100).tiling.tile_m == tile_m
 
 
 @pytest.mark.parametrize(("shape", "machine"), [((32, 8, 2**18), H100), ((32, 64, 4096), A100)])

@@ -15,7 +15,7 @@ from pipelens.reference.dtypes import DTYPES
 from pipelens.reference.interpreter import interpret_block
 from pipelens.reference.quantized import E8M0, exact_values
 from pipelens.sim.gemm.plan import make_gemm_plan
-from pipelens.sim.gemv.builtin import multistage, packed_ring, packed_wgmma
+from pipelens.sim.gemv.builtin import multistage, packed_folded, packed_ring, packed_wgmma
 from pipelens.sim.gemv.packing import Packing
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.kernel.plan import Card
@@ -141,6 +141,18 @@ def test_the_loop_is_the_program_instruction_by_instruction():
     assert re.findall(r"(\w+)<Part", consumer) == ["frag", "frag", "frag", "run", "mma"]
 
 
+@pytest.mark.parametrize(("tile_m", "registers"), [(1, 4), (2, 4), (4, 8), (8, 16)])
+def test_folding_holds_a_group_of_a_in_few_registers(tile_m, registers):
+    """An MMA's column factor is two registers for each 16 of K, which folded stretches share."""
+    launch = make_gemm_plan(packed_folded(Tiling(16, 32, 128, tile_m=tile_m)), LAYER, H100).launch
+    assert launch.layout_of(0).held(launch.kernel.tensors["A"]) == 2 * registers
+
+
+def test_only_kernels_that_use_tma_take_tensor_maps():
+    codes = [generate(make_gemm_plan(make(), LAYER, H100)).code for make in (packed_ring, packed_folded)]
+    assert ["__grid_constant__ TensorMaps" in code for code in codes] == [True, False]
+
+
 def test_a_stored_problem_keeps_its_scales():
     problem = replace(LAYER, packing=Packing("int4", 32, "fp16", True))
     assert StoredProblem.of(problem).build() == problem != LAYER
@@ -154,6 +166,9 @@ def test_a_stored_problem_keeps_its_scales():
         (packed_ring(Tiling(32, 288, 256, tile_m=8)), LAYER, "16 along n and 128 along k"),
         (packed_wgmma(Tiling(128, 384, 128, tile_m=64, multicast=2)), LAYER, "use multicast_a"),
         (one_role(Op.LOAD_LDS, Tiling(64, 128, 128, tile_m=8), 2, slices=4), LAYER, "no multiple of 64"),
+        (packed_folded(Tiling(16, 128, 512, tile_m=3)), LAYER, "of 8 along the other axis, or else 1, 2 or 4"),
+        (packed_folded(Tiling(16, 128, 512, tile_m=8)), LAYER, "skips LDS"),
+        (packed_ring(Tiling(16, 160, 512)), LAYER, "takes A through LDS"),
     ],
 )
 def test_what_cannot_be_generated_is_refused_with_its_cause(schedule, problem, message):
@@ -162,7 +177,9 @@ def test_what_cannot_be_generated_is_refused_with_its_cause(schedule, problem, m
 
 
 @pytest.mark.nvcc
-@pytest.mark.parametrize(("arch", "card", "names"), [("sm_90a", H100, ["ring", "wgmma"]), ("sm_80", A100, ["direct"])])
+@pytest.mark.parametrize(
+    ("arch", "card", "names"), [("sm_90a", H100, ["ring", "wgmma", "folded"]), ("sm_80", A100, ["direct", "folded"])]
+)
 def test_nvcc_keeps_the_weights_in_registers_and_the_wgmmas_in_flight(tmp_path, arch, card, names):
     sources = [generate(make_gemm_plan(EVERY_PACKED[name](), LAYER, card)) for name in names]
     (tmp_path / "k.cu").write_text("\n".join([*map(cuda_file, sources[0].headers), *(each.code for each in sources)]))

@@ -17,7 +17,7 @@ from pipelens.reference.fusion import arrays_of
 from pipelens.torch import Linear, accelerate, functional, kernels, linear
 from pipelens.torch.extras import NO_EXTRAS
 from pipelens.torch.weights import Weights
-from support.tensors import BF16, drawn, error
+from support.tensors import BF16, drawn, error, quantized
 
 N, K = 32, 48
 
@@ -34,6 +34,8 @@ def launches(monkeypatch):
     def on_the_host(call, ctx, addresses):
         (c, a, b), keywords = call.arguments_at(addresses)
         made.append({"b": b, "call": call, **keywords})
+        if b.packing:  # The reference cannot read those.
+            return
         fusion, transpose_b = keywords["fusion"], keywords["transpose_b"]
         fusion = fusion and replace(fusion, **{name: array_at(view) for name, view in arrays_of(fusion).items()})
         array_at(c)[:] = reference.gemv(array_at(a), array_at(b), transpose_b, fusion=fusion)
@@ -80,9 +82,17 @@ def test_weights_are_constant_only_if_promised_and_not_just_written(launches):
     with torch.autocast("cpu", BF16):
         linear(x, weight[:, :K].float(), constant_weights=True)
         linear(x.float(), weight[:, :K], constant_weights=True)
-    promised, plain = (True, PDLLevel.OVERLAP_AT_BEGINNING), (False, PDLLevel.ON)
+    promised, plain = (True, PDLLevel.ON), (False, PDLLevel.ON)
     asked = [(launch["constant_weights"], launch["pdl_level"]) for launch in launches]
     assert asked == [plain, promised, plain, plain, promised]
+
+
+def test_only_fused_products_of_plain_constant_weights_let_the_next_kernel_start_at_once(launches):
+    x, weight, residual = drawn(1, K), drawn(N, K), drawn(1, N)
+    linear(x, weight, residual=residual, constant_weights=True)
+    linear(x, weight, residual=residual)
+    linear(x, quantized("int4", N, K), residual=residual, constant_weights=True)
+    assert [launch["pdl_level"] for launch in launches] == [PDLLevel.OVERLAP_AT_BEGINNING, PDLLevel.ON, PDLLevel.ON]
 
 
 def test_a_weight_that_is_computed_for_each_call_is_not_constant(launches):

@@ -192,6 +192,19 @@ def test_one_graph_serves_every_batch_size(device, form, as_module):
     assert backend.calls_of_our_op() == [1]
 
 
+@pytest.mark.parametrize(("rows", "left_to_the_compiler"), [(16, False), (17, True)])
+def test_with_many_rows_the_compiler_gets_the_steps_round_the_product(device, rows, left_to_the_compiler):
+    (weight, _), x, graphs = layer_on(device), drawn(rows, K, device=device), []
+
+    def backend(graph, inputs):
+        graphs.append([getattr(node.target, "__name__", "") for node in graph.graph.nodes])
+        return graph
+
+    with torch.no_grad():
+        torch.compile(linear, fullgraph=True, dynamic=False, backend=backend)(x, weight, gate="silu")
+    assert ["silu" in names for names in graphs] == [left_to_the_compiler]
+
+
 def test_a_compiled_call_follows_the_quantised_weights_that_it_is_given(device):
     x, compiled = drawn(2, K, device=device), torch.compile(linear, fullgraph=True, backend="aot_eager")
     for seed in range(3):

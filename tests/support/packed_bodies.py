@@ -42,7 +42,7 @@ EVERY_PACKED = {
     "direct": packed_direct,
     "direct, many rows of A": lambda: packed_direct(Tiling(128, 128, 128, tile_m=32), 2),
     "folded": packed_folded,
-    "folded, two rows, split": lambda: packed_folded(Tiling(32, 128, 512, tile_m=2, split_k=2), 1),
+    "folded, two rows, split": lambda: packed_folded(Tiling(32, 128, 512, tile_m=2, split_k=2), 2),
     "folded, four rows, two strips": lambda: packed_folded(Tiling(64, 64, 128, tile_m=4), 3),
     "folded, weights through LDS": lambda: folded_beside_a_ring(Tiling(16, 64, 512, tile_m=2)),
     "half a group at a time": lambda: one_role(Op.LOAD_LDS, Tiling(32, 64, 128, tile_m=8), 2, slices=2),

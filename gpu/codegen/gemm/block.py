@@ -93,7 +93,8 @@ def _set_up(plan: GemmPlan) -> Iterator[str]:
     """The first thread makes the mbarriers, while another warp fetches the tensor maps."""
     launch, splits = plan.launch, plan.launch.kernel.split > 1
     yield "extern __shared__ __align__(1024) char memory[];"
-    yield "[[maybe_unused]] const u32 lds = shared_address(memory), warp = warp_index();"
+    warp = "threadIdx.x / 32" if plan.is_folded and len(launch.program.roles) == 1 else "warp_index()"
+    yield f"[[maybe_unused]] const u32 lds = shared_address(memory), warp = {warp};"
     rings = {f"ring{index}": (ring.slots, ring.arrivals) for index, ring in enumerate(launch.program.mbarriers)}
     rings |= {"received": (1, 1)} if splits else {}
     offset = launch.lds.mbarriers

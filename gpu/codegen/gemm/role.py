@@ -102,6 +102,11 @@ class RoleWriter:
         return lcm(*(self.block.copies[buffer] for buffer in self.registers))
 
     @cached_property
+    def loads_ahead(self) -> bool:
+        """Whether a loop over a folded A has later tiles on their way into registers while it multiplies one."""
+        return self.plan.is_folded and self.unroll > 1
+
+    @cached_property
     def held_pieces(self) -> int:
         """How many pieces of its results a warp may keep in registers until the next job's loop has started."""
         launch, layout = self.plan.launch, self.plan.layout
@@ -204,7 +209,7 @@ class RoleWriter:
             running = [each for each in instructions if self.program.runs(each, step, self.tiles)]
             normalized = self.normalized_before(running) if self.plan.problem.fused.norm else {}
             for place, instruction in enumerate(running):
-                if self.plan.is_folded and place and self.is_load(running[place - 1]) and not self.is_load(instruction):
+                if self.loads_ahead and place and self.is_load(running[place - 1]) and not self.is_load(instruction):
                     yield "keep_order(args);"
                 if place in normalized:
                     yield from _normalize(self, normalized[place], step)

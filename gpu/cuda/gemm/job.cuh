@@ -29,6 +29,11 @@ template <class S> struct Job {
   INLINE Job(const GemmArguments& args, u32 number) {
     first_k = blockIdx.x % S::SPLIT * S::TILES * S::TILE_K;
     // With few rows of A, blocks are short-lived, and two divisions would hold up their first loads.
+    if constexpr (S::A::OWN < 8) {  // There is one band, along N.
+      constexpr u32 N_TILES = (S::N + S::B::OWN - 1) / S::B::OWN;
+      first_m = number / N_TILES * S::A::OWN, first_n = number % N_TILES * S::B::OWN;
+      return;
+    }
     if (S::A::OWN <= 16 && S::M_FASTEST && args.fast_tiles == 1) {
       first_m = 0, first_n = number * S::B::OWN;
       return;

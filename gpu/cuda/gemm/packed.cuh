@@ -9,6 +9,7 @@ enum Format { INT4, INT8, FP8_BLOCK, MXFP4 };
 // The codes or the scales.
 template <class S, class F> struct Packed {
   using Rows = Factor<S, typename S::B>;
+  static constexpr bool IS_CODES = same<F, typename S::Codes>;
   static constexpr int ALL_STRIPS = (S::N + 15) / 16, TILE_STRIPS = S::B::OWN / 16, OWN_STRIPS = Rows::BLOCKS / 2;
   static constexpr int TILE_RECORDS = S::TILE_K / F::RECORD_K, OWN_RECORDS = TILE_RECORDS / S::K_UNITS;
   static constexpr int LANE_BYTES = F::RECORD_BYTES * F::SHARING_LANES / 32;
@@ -16,7 +17,7 @@ template <class S, class F> struct Packed {
   static constexpr int UP_STRIPS = up_rows<typename S::B> / 16;
   // Beside a folded A, a lane needs only the scales of its own stretch, unless they come with zeros.
   using A = Factor<S, typename S::A>;
-  static constexpr bool FOLDED = A::FOLDS > 1 && F::SHARING_LANES > 1 && !S::ZEROS;
+  static constexpr bool FOLDED = A::FOLDS > 1 && !IS_CODES && !S::ZEROS;
 
   // The record, of those in registers, that serves a step.
   INLINE static constexpr int record_of(int step) { return 16 * (FOLDED ? A::holder_of(step) : step) / F::RECORD_K; }
@@ -62,13 +63,14 @@ template <class S, class F> struct Packed {
 
   INLINE static u32 lane_offset() { return lane_index() / F::SHARING_LANES * LANE_BYTES; }
 
-  // Op.LOAD_REG. Past the end of K, the guard keeps an address from being used.
+  // Op.LOAD_REG. Scales are not streamed, since L2 would drop their line before other warps had read the rest of it.
+  // Past the end of K, the guard keeps an address from being used.
   template <class P> INLINE void load(Registers& to, int tile) const {
     for_own<P>(to, [&](u32* words, u32 strip, u32 record) {
       const char* of_tile = opaque(source(0, strip, own_record()).address + lane_offset() + u64(u32(tile)) * (TILE_RECORDS * F::RECORD_BYTES));
       bool exists = !S::RAGGED_K || tile * TILE_RECORDS + int(record) < F::RECORDS - first_record(0) - int(own_record());
       repeat<(LANE_BYTES + 3) / 4>([&](int i) { words[i] = 0; });
-      load_global<LANE_BYTES, true, S::RAGGED_K>(words, of_tile + record * F::RECORD_BYTES, exists);
+      load_global<LANE_BYTES, IS_CODES, S::RAGGED_K>(words, of_tile + record * F::RECORD_BYTES, exists);
     });
   }
 
