@@ -13,7 +13,7 @@ from pipelens.sim.gemv.loading import load_gemv_schedule
 from pipelens.sim.gemv.problem import as_shape
 from pipelens.sim.recordings.recording import load_recording
 from pipelens.sim.recordings.speeds import SpeedReport
-from pipelens.sim.recordings.suites import SUITES, TEN_SHAPES, trials_of
+from pipelens.sim.recordings.suites import OTHER_SHAPES, SUITES, TEN_SHAPES, trials_of
 
 _MOST_NOTES = 10
 
@@ -80,7 +80,7 @@ def _record(
     ctx = DeviceContext()
     if peers and not has_torch():
         common.note("PyTorch is not installed, so the only peer is the bare read.")
-    compiled = [shape[1:] for shape in shapes] or TEN_SHAPES
+    compiled = [shape[1:] for shape in shapes] or [*TEN_SHAPES, *OTHER_SHAPES]
     return record(ctx, trials, out, peers=peers, compiled_shapes=compiled, stages=common.progress_bar)
 
 
