@@ -55,6 +55,8 @@ class Layout:
     on_tensor_cores: bool
     folds: int = 1
     """See FOLDS."""
+    doubled: frozenset[Tensor] = frozenset()
+    """A lane's two columns are of one stretch, so a single folded row is held twice, and so are its results."""
 
     @property
     def part(self) -> dict[str, int]:
@@ -65,10 +67,8 @@ class Layout:
         """The elements of a tile in each thread's registers."""
         if not self.cuts:
             return ceil_div(tensor.elements(self.tile), self.threads)
-        if self.folds > 1:  # A single row is held twice.
-            return ceil_div(
-                tensor.elements({axis: max(2, size) for axis, size in self.part.items()}), self.unit_threads
-            )
+        if self.folds > 1:
+            return ceil_div(tensor.elements(self.part) * (1 + (tensor in self.doubled)), self.unit_threads)
         is_a_column = sum(self.tile[axis] > 1 for axis in tensor.axes) < 2
         sharing = _LANES_OF_A_ROW if self.on_tensor_cores and is_a_column else 1
         return ceil_div(tensor.elements(self.part) * sharing, self.unit_threads)
@@ -140,9 +140,10 @@ def _best_for_packed(kernel: Kernel, weights: Tensor, products: Sequence[int], u
     granules = dict(zip(weights.axes[-2:], (WGMMA_ROWS if by_warpgroups else MMA_ROWS, PACKED_K), strict=False))
     columns = prod(tile[axis] for axis in kernel.operands[products[0]].axes if axis not in weights.axes)
     layouts, folds = [], 1 if by_warpgroups else FOLDS.get(columns, 1)
+    doubled = frozenset(kernel.operands[products[0]].tensors) - {weights} if columns == 1 else frozenset()
     for cuts in _cuts(list(granules), units):
         if all(tile[axis] % (count * granules[axis]) == 0 for axis, count in cuts.items()):
-            layout = replace(uncut, cuts=cuts, folds=folds)
+            layout = replace(uncut, cuts=cuts, folds=folds, doubled=doubled)
             found = {index: _wgmma(kernel, index, layout.part) for index in products if ops[index].asynchronous}
             if all(found.values()) and (columns % MMA_COLUMNS == 0 or folds > 1):
                 layouts.append(replace(layout, wgmmas={index: wgmma for index, wgmma in found.items() if wgmma}))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pipelens.sim.kernel.demand import Demand, demand_of
 from pipelens.sim.kernel.grid import Grid
 from pipelens.sim.kernel.kernel import Kernel, NamedShape
-from pipelens.sim.kernel.layout import MMA_COLUMNS, Layout, lay_out
+from pipelens.sim.kernel.layout import Layout, lay_out
 from pipelens.sim.kernel.op_table import OP_TABLE, Form, Op
 from pipelens.sim.kernel.registers import GRANULE, SLACK, RegisterFile, Registers, assign_registers
 from pipelens.sim.kernel.tensor import Sizes, Tensor, ceil_div
@@ -152,8 +152,8 @@ class KernelPlan:
 
     def _sums(self, store: int) -> int:
         """Of a tile of results. Folded ones still fill all the columns of their MMAs."""
-        result, is_folded = self.kernel.operands[store].reads[0], self.layout_of(store).folds > 1
-        return result.elements({axis: max(size, MMA_COLUMNS * is_folded) for axis, size in self.tile.items()})
+        result, layout = self.kernel.operands[store].reads[0], self.layout_of(store)
+        return result.elements(self.tile) * layout.folds * (1 + (result in layout.doubled))
 
     @property
     def exchanged_bytes(self) -> int:
