@@ -68,7 +68,7 @@ def tune(
     machine = machine_of(ctx) if ctx and machine is None else load_machine("h100" if machine is None else machine)
     is_gemv = isinstance(asked, Problem) and not (isinstance(own, Schedule) and own.is_gemm)
     problem = as_launched(asked) if isinstance(asked, Problem) and is_gemv else asked
-    schedules, preferred = _candidates(own, problem, machine)
+    schedules, preferred = _candidates(own, problem, machine, fixed.get("tile_m"))
     if depth is not None or fixed:
         require_tiling_fields(fixed if own is None else ())
         schedules, preferred = pinned(schedules, depth, fixed), 0
@@ -77,7 +77,9 @@ def tune(
     return _confirmed(result, confirm, ctx) if ctx else result
 
 
-def _candidates(own: Tunable | None, problem: AnyProblem, machine: Machine) -> tuple[Sequence[Tunable], int]:
+def _candidates(
+    own: Tunable | None, problem: AnyProblem, machine: Machine, tile_m: int | None
+) -> tuple[Sequence[Tunable], int]:
     """What to rank, and how many of the first win ties."""
     if isinstance(problem, KernelProblem):
         assert isinstance(own, Kernel)
@@ -85,7 +87,7 @@ def _candidates(own: Tunable | None, problem: AnyProblem, machine: Machine) -> t
         return [shaped, *kernel_variations(shaped, problem.shape)], 0
     if isinstance(own, Schedule):
         return [own, *variations(own, problem, machine)], 0
-    return built_in(problem, machine)
+    return built_in(problem, machine, tile_m)
 
 
 def _notes(asked: AnyProblem, result: Tuning, own: Tunable | None) -> Iterator[str]:

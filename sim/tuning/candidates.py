@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import TypeVar
@@ -14,6 +15,7 @@ from pipelens.sim.gemv.builtin import multistage
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.gemv.schedule import GEMV_ROWS, Schedule
 from pipelens.sim.kernel.kernel import Kernel, KernelDepth
+from pipelens.sim.kernel.layout import FOLDS, MMA_COLUMNS
 from pipelens.sim.kernel.plan import HOPPER, Card
 from pipelens.sim.kernel.tensor import Sizes, ceil_div
 from pipelens.sim.launches import Tunable
@@ -33,9 +35,14 @@ _MOST_GEMV_M = 64
 """Beyond this, of the GEMVs only those that `gemv_gpu` chooses from are ranked."""
 
 
-def built_in(problem: Problem, machine: Machine) -> tuple[list[Schedule], int]:
-    """What `gemv_gpu` chooses from, and variations of the built-in bodies; and how many of the first win ties."""
+def built_in(problem: Problem, machine: Machine, tile_m: int | None = None) -> tuple[list[Schedule], int]:
+    """What `gemv_gpu` chooses from, and variations of the built-in bodies; and how many of the first win ties.
+
+    `tile_m` is what they will be pinned to. With quantised weights, a body runs either with folded ones or with others.
+    """
     if problem.packing:
+        if tile_m is not None:
+            problem = replace(problem, m=1 if tile_m in FOLDS else max(problem.m, MMA_COLUMNS))
         return list(_runnable(candidates(problem, machine), problem, machine)), 0
     gemvs = (families.everything if problem.m <= _MOST_GEMV_M else families.fastest)(problem, machine)
     if problem.m <= GEMV_ROWS or not suits_gemm(problem):
@@ -47,7 +54,8 @@ def built_in(problem: Problem, machine: Machine) -> tuple[list[Schedule], int]:
 def variations(schedule: Schedule, problem: Problem, machine: Machine) -> Iterator[Schedule]:
     """One body over a range of depths and tilings."""
     if schedule.dequantizes:
-        tilings = product(STAGES[1:], packed_tilings(schedule.tiling, problem))
+        stages = STAGES[:4] if schedule.tiling.tile_m in FOLDS else STAGES[1:]
+        tilings = product(stages, packed_tilings(schedule.tiling, problem))
         yield from _runnable(_possible(partial(_retiled, schedule, *each) for each in tilings), problem, machine)
         return
     if schedule.is_gemm:

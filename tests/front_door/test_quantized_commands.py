@@ -3,9 +3,11 @@
 import pytest
 
 from pipelens import simulate, tune, validate
-from pipelens.sim.gemv.builtin import PACKED_BUILTIN
+from pipelens.sim.gemv.builtin import PACKED_BUILTIN, packed_folded
+from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.machine import load_machine
 from pipelens.sim.recordings.suites import trials_of
+from pipelens.sim.tuning.candidates import variations
 from support.commands import refusal, run
 
 N, K = 8192, 8192
@@ -28,6 +30,17 @@ def test_one_row_takes_a_little_longer_than_reading_the_codes_and_scales(format,
 )
 def test_tune_picks_the_body_that_suits(m, machine, name):
     assert tune((m, 1024, 1024), machine=machine, dtype="int4", jobs=1).best.schedule.name == name
+
+
+@pytest.mark.parametrize(("m", "tile_m", "name"), [(1, 8, "packed-ring"), (4, 4, "packed-folded")])
+def test_tune_ranks_the_body_that_can_run_with_a_given_tile_m(m, tile_m, name):
+    result = tune((m, 1024, 1024), dtype="int4", tiling={"tile_m": tile_m}, jobs=1)
+    assert {candidate.schedule.name for candidate in result.candidates} == {name}
+
+
+def test_the_variations_of_a_folded_body_include_what_gemv_gpu_would_pick():
+    tried = variations(packed_folded(), Problem.of((2, 4096, 4096), "int4"), load_machine("h100"))
+    assert "packed-folded depth=1 rows=16 threads=256 tile_k=2048 tile_m=2" in map(str, tried)
 
 
 def test_a_tuned_schedule_file_dequantises_too(tmp_path):
