@@ -31,6 +31,20 @@ def folded_beside_a_ring(tiling):
         return Schedule(b.done(), tiling, 2)
 
 
+def folded_beside_a_producer(tiling):
+    with PipelineBody() as b:
+        with b.warps("producer", 1):
+            for channel in (1, 2):
+                b.load(Op.LOAD_BULK, ch=channel)
+        with b.warps("consumer", tiling.threads // 32 - 1):
+            b.load(Op.LOAD_REG, ch=0)
+            for channel in (1, 2):
+                b.frag(Op.FRAG, ch=channel)
+            b.op(Op.DEQUANTIZE)
+            b.compute(Op.MMA)
+        return Schedule(b.done(), tiling, 3)
+
+
 EVERY_PACKED = {
     "ring": packed_ring,
     "ring, a strip for each warp": lambda: packed_ring(Tiling(128, 288, 128, tile_m=8), 4),
@@ -48,6 +62,8 @@ EVERY_PACKED = {
     "half a group at a time": lambda: one_role(Op.LOAD_LDS, Tiling(32, 64, 128, tile_m=8), 2, slices=2),
     "copies in slices": lambda: one_role(Op.LOAD_LDS, Tiling(64, 128, 256, tile_m=16), 3, slices=2),
     "bulk loads with no producer": lambda: one_role(Op.LOAD_BULK, Tiling(32, 128, 512, tile_m=8), 3),
+    "folded, beside a producer": lambda: folded_beside_a_producer(Tiling(32, 160, 256, tile_m=2)),
+    "folded, persistent": lambda: packed_folded(Tiling(32, 128, 256, tile_m=2, persistent=True), 2),
 }
 
 EVERY_PACKING = [
