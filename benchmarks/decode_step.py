@@ -168,6 +168,10 @@ def prepared_step(name: str, variant: str, device: str, layers: int | None) -> C
     else:
         model = accelerate(model, batch_sizes=(case.batch,), quiet=True, **OPTIONS[variant])
     torch.cuda.empty_cache()
+    if not case.compiled and device == "cuda":  # cuDNN plans its attention once for each length, which takes long.
+        rehearsal = step_of(model, case)
+        for _ in range(ROUNDS + 1):
+            microseconds(rehearsal)
     return step_of(model, case)
 
 

@@ -64,7 +64,8 @@ def generate(model: Any, prompt: torch.Tensor, count: int) -> list[int]:
 
 def measure(name: str, model: Any, tokenizer: Any, prompt: torch.Tensor, given: argparse.Namespace) -> Path:
     """Print the speed and the text, and save a profile of a few more steps."""
-    generate(model, prompt, 2)  # PyTorch's own first calls are slow.
+    # PyTorch's own first calls are slow, and on a GPU so is its attention at each length that it has not yet seen.
+    generate(model, prompt, given.tokens if DEVICE == "cuda" else 2)
     start = time.perf_counter()
     tokens = generate(model, prompt, given.tokens)
     print(f"{name}: {given.tokens / (time.perf_counter() - start):.1f} tokens a second on {DEVICE}")
