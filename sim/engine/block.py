@@ -28,16 +28,14 @@ class Grid:
         self.released, self.visible = env.event(), env.event()
         self.may_read = previous.visible if previous else env.event()
         self.first_load: float | None = None
-        self.start = self.end = 0.0
+        self.end = 0.0
 
 
 class Peers(NamedTuple):
     """How a simulated block stands to the blocks of other SMs, of which it is the last."""
 
-    lead: float
-    """How long before it the first of those that it stands for was dispatched."""
     drift: float
-    """How much further ahead those may have drifted."""
+    """How far ahead of it those may have drifted."""
     opening: float
     """How long after the grid's first load its SM may have to wait for its own first loads."""
 

@@ -107,7 +107,7 @@ class _Stream:
         """Start an SM's blocks as it has seats for them, and as the chip's one dispatcher comes round to it."""
         if grid.previous:
             yield grid.previous.released
-        turn = grid.start = self.env.now + self.launch.pdl_start_ns * bool(grid.previous)
+        turn = self.env.now + self.launch.pdl_start_ns * bool(grid.previous)
         sm, weights = grid.sms[place], [other.weight for other in grid.sms]
         step, all_round, dispatched = sum(weights[: place + 1]), sum(weights), -self.launch.ready_blocks
         for number in range(sm.together if self.workload.persistent else sm.blocks):
@@ -115,15 +115,14 @@ class _Stream:
             dispatched += step
             turn, step = max(turn + self.per_block * min(step, max(0, dispatched)), self.env.now), all_round
             start = sm.starter.serve(turn, self.starting)
-            block = Block(grid, sm, self.memory, number, seat, self.peers(grid, place, number, start), self.queues)
+            block = Block(grid, sm, self.memory, number, seat, self.peers(grid, place, number), self.queues)
             self.env.process(self.live(block, start))
 
-    def peers(self, grid: Grid, place: int, number: int, start: float) -> Peers:
+    def peers(self, grid: Grid, place: int, number: int) -> Peers:
         """After the first wave the SMs have drifted apart, and others keep DRAM busy while this one changes blocks."""
-        others = grid.sms[place].weight - 1
-        drifted = others and number >= self.workload.resident
+        drifted = grid.sms[place].weight > 1 and number >= self.workload.resident
         drift = self.refill + 2 * self.workload.machine.dram.latency_ns if drifted else 0.0
-        return Peers(min(start - grid.start, self.per_block * others), drift, self.openings[place])
+        return Peers(drift, self.openings[place])
 
     def live(self, block: Block, start: float) -> Process:
         """Run a block's warpgroups to their end, and then free its seat."""

@@ -21,9 +21,6 @@ class Memory:
         self.dram_bytes = self.l2_bytes = self.last_miss = 0.0
         self._queue: deque[tuple[float, float]] = deque()
         self._backlog = self._mean_backlog = self._mean_at = 0.0
-        # Bandwidth is measured with every SM at its limit, so some of the waiting in queues is already part of it.
-        full = machine.sm.count * machine.l2.sm_in_flight_bytes / machine.dram.bandwidth_gb_s
-        self._unqueued = max(0.0, 1 - machine.dram.queue_ns / full)
         self.unevenness = max(0.0, 1 - machine.dram.bandwidth_gb_s / machine.sm.count / machine.l2.sm_bandwidth_gb_s)
         """The share of a burst that can pass before an SM gets anything, since its port then makes up for it."""
 
@@ -71,5 +68,5 @@ class Memory:
             if not queue or queue[0][0] > now:
                 break
             self._backlog -= queue.popleft()[1]
-        backlog = max(0.0, min(self._mean_backlog, self._backlog + service)) * self._unqueued
+        backlog = max(0.0, min(self._mean_backlog, self._backlog + service))
         return (latency + backlog + sqrt((latency - backlog) ** 2 + 4 * self.machine.dram.queue_ns * backlog)) / 2

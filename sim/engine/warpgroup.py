@@ -159,7 +159,7 @@ class Warpgroup:
         """Ask the memories for a load whose requests leave from `first` to `last`."""
         block, grid, peers = self.block, self.block.grid, self.block.peers
         if grid.first_load is None:
-            grid.first_load = first - peers.lead
+            grid.first_load = first
         landing = block.memory.fetch(load, block.sm, first, last, grid.first_load, peers.drift)
         if self.opening and load.misses and (late := grid.first_load + peers.opening - landing.last) > 0:
             late *= block.memory.unevenness
@@ -205,9 +205,7 @@ class Warpgroup:
         in_step = self.workload.in_step
         served_in_team = self.team.units[unit].serve(now, busy + by_chance) if in_step else now + busy + by_chance
         in_line, behind = served - busy - now, served_in_team - busy - by_chance - now
-        # Waiting for a unit partly hides in a warp's own stalls, but warps in step stall for the same pipes.
-        exposed = busy / work.latency if busy < work.latency else 1.0
-        late = max(in_line * exposed, behind * (1.0 if unit == ISSUE else exposed) + by_chance)
+        late = max(in_line, behind + by_chance)
         alone = now + work.latency + work.delay
         return now + in_line, max(max(served, served_in_team) + work.delay, alone + late)
 
