@@ -33,6 +33,9 @@ NARROW_STORE = Code(6, 8)
 class TritonFootprint(KernelFootprint):
     """How Triton's launch sits on a machine."""
 
+    miss_bytes = 64
+    """Its loads do not ask L2 for the whole line, so they get the least that DRAM sends."""
+
     def warpgroups_of(self, role: Role) -> int:
         """Two barriers in every step hold all the warps together, so one process stands for them."""
         return 1

@@ -131,6 +131,13 @@ def test_neighbours_requests_for_one_tile_merge(in_l2, merging):
     assert running_ns(hopper(), shape(n=8), machine, in_l2=in_l2) == 12 * 2**15 * (8 + 8 / merging)
 
 
+@pytest.mark.parametrize(("tile_k", "merging"), [(64, 8), (32, 1)])
+def test_copies_of_half_a_line_do_not_merge(tile_k, merging):
+    machine = paper(sms=8, tiles={"distinct_gb_s": 1.0})
+    kernel = ampere().replace(tile={"k": tile_k})
+    assert running_ns(kernel, shape(n=8), machine, in_l2=True) == 12 * 2**15 * (8 + 8 / merging)
+
+
 def test_all_sms_together_receive_no_more_than_the_network_carries():
     assert running_ns(hopper(), shape(n=8), paper(sms=8, tiles={"shared_gb_s": 4.0})) == 12 * 8 * 2**16 / 4
 

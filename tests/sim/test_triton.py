@@ -19,6 +19,7 @@ from msgspec import structs
 import pipelens
 from pipelens import Op, check
 from pipelens.sim.costs.kernel.workload import kernel_workload
+from pipelens.sim.engine.actions import Load
 from pipelens.sim.engine.extrapolation import run_quickly
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.kernel.plan import Card
@@ -111,6 +112,13 @@ def test_rows_past_the_edge_are_loaded_again_but_not_from_dram():
     footprint = TritonFootprint(plan_matmul(matmul), H100, PDLLevel.OFF)
     assert footprint.l2_read_bytes == 16 * (256 + 64) * 1024 * 2
     assert footprint.dram_read_bytes == pytest.approx((64 + 1024) * 1024 * 2)
+
+
+def test_a_miss_brings_only_half_a_line():
+    """So with rows of 64 bytes every tile waits for DRAM, where in our own kernels every other one would hit."""
+    matmul = Matmul(Config(64, 64, 32, 4, 2), Problem(64, 64, 1024), CARDS[90])
+    workload = kernel_workload(TritonCosts(TritonFootprint(plan_matmul(matmul), H100, PDLLevel.OFF), 1.0))
+    assert {action.pattern.missing for action in workload.actions(0, 1)[0] if isinstance(action, Load)} == {1}
 
 
 def test_the_shortcuts_change_the_time_little():

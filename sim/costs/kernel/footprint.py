@@ -1,6 +1,6 @@
 """How a kernel's launch sits on a machine: its occupancy, and the bytes that it moves."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -12,11 +12,15 @@ from pipelens.sim.costs.occupancy import occupancy
 from pipelens.sim.engine.workload import sms_for
 from pipelens.sim.kernel.layout import MMA_ROWS
 from pipelens.sim.kernel.plan import HOPPER, KernelPlan
-from pipelens.sim.kernel.registers import GRANULE, SCHEDULERS
+from pipelens.sim.kernel.registers import GRANULE, SCHEDULERS, SLACK
 from pipelens.sim.kernel.tensor import Tensor, ceil_div
 from pipelens.sim.machine import Machine
+from pipelens.sim.pipeline.buffers import Route
 from pipelens.sim.pipeline.ops import WARP, OpRole, Role, Section
 from pipelens.sim.pipeline.pdl import PDLLevel
+
+_UNUSED_BESIDE_RINGS = 10
+"""The registers by which a plan overestimates a kernel that takes quantised weights from LDS, as `ptxas -v` shows."""
 
 
 class Moved(NamedTuple):
@@ -42,6 +46,9 @@ class Moved(NamedTuple):
 
 class KernelFootprint:
     """A plan on a machine. With `in_l2`, its inputs are in L2 when it starts, if all its tensors fit there."""
+
+    miss_bytes = 128
+    """What a thread's load brings into L2 when it misses."""
 
     def __init__(self, plan: KernelPlan, machine: Machine, pdl_level: PDLLevel, in_l2: bool = False) -> None:
         self.plan, self.machine, self.program = plan, machine, plan.program
@@ -69,9 +76,17 @@ class KernelFootprint:
             return min(self.machine.sm.count, filled[self.cluster - 1])
         return sms_for(self.machine, self.cluster)
 
+    def _registers(self) -> int:
+        """Of a thread. ptxas gives loads of quantised weights all the room that the launch bound leaves them."""
+        plan, (planned, by_role) = self.plan, self.plan.registers
+        if not plan.kernel.packed or set(by_role) != {planned} or any(each.folds > 1 for each in plan.layouts.values()):
+            return planned
+        is_direct = any(effect.route is Route.REGISTERS for effect in self.program.flow.effects)
+        return planned + SLACK if is_direct else planned - _UNUSED_BESIDE_RINGS
+
     def _blocks_in_registers(self) -> int:
         sm = self.machine.sm
-        per_warp = ceil_div(self.plan.registers.at_launch, GRANULE) * GRANULE * sm.warp_threads
+        per_warp = ceil_div(self._registers(), GRANULE) * GRANULE * sm.warp_threads
         return max(1, SCHEDULERS * (sm.registers // SCHEDULERS // per_warp) // self.warps)
 
     @property
@@ -95,6 +110,18 @@ class KernelFootprint:
     def warpgroups_of(self, role: Role) -> int:
         """Its sets of warps that run side by side, one on each of the SM's schedulers."""
         return ceil_div(self.warps_of(role), SCHEDULERS)
+
+    def imbalance(self, role: Role) -> float:
+        """How many of a role's warps the busiest scheduler has, over the mean, if the role multiplies.
+
+        The warps of an SM's blocks go round its schedulers in turn, and stay there.
+        """
+        warps, roles = self.warps_of(role), self.program.roles
+        if warps % SCHEDULERS == 0 or not self.plan.layouts[role].cuts:
+            return 1.0
+        first, blocks = sum(map(self.warps_of, roles[: roles.index(role)])), min(self.resident, self.blocks_per_sm)
+        places = (block * self.warps + first + warp for block in range(blocks) for warp in range(warps))
+        return max(Counter(place % SCHEDULERS for place in places).values()) * SCHEDULERS / (blocks * warps)
 
     @property
     def tensor_products(self) -> list[int]:

@@ -1,6 +1,7 @@
 """What each op of a kernel asks of an SM, for one warpgroup of its role. Times are in cycles unless they say so."""
 
 from functools import cache
+from math import ceil
 
 from pipelens.sim.costs import machine_code as code
 from pipelens.sim.costs.kernel.footprint import KernelFootprint
@@ -17,8 +18,8 @@ from pipelens.sim.pipeline.program import Event
 MMA_FLOP = 2 * 16 * 8 * 16
 """Of one instruction on 16-bit values. One on 8-bit values does twice as many in the same time."""
 _VECTOR_BYTES = 16
-_BOX_BYTES = 256 * 128
-"""The most that one TMA instruction copies into a swizzled tile."""
+_PANEL_BYTES, _BOX_ROWS = 128, 256
+"""The most that one TMA instruction copies into a swizzled tile: so many bytes of so many rows."""
 _ONE_ISSUE = code.Code(1, 1)
 
 _Part = tuple[float, code.Code]
@@ -63,6 +64,19 @@ class KernelCosts:
         turn = self.machine.compute.wgmma_turn_cycles + code.WGMMA_SLOTS.cycles
         return max(0.0, turn - self.machine.sync.mbarrier_ready_cycles - code.LOOP.cycles)
 
+    @property
+    def proxy_fence_cycles(self) -> float:
+        """What a proxy fence takes of its warp's own time."""
+        return self.machine.sync.proxy_fence_cycles
+
+    def beside_wgmma(self, op: int) -> Cost | None:
+        """What an op's wgmmas take from the instructions that run beside them, where that counts."""
+        return None
+
+    def block_sum(self, op: int) -> Cost | None:
+        """Adding up the sums of a block's warps before the store `op`, in the kernels that do so."""
+        return None
+
     def wgmma(self, op: int, number: int, event: Event) -> Task:
         """An op's wgmmas. A warp can go on once the last has room in its queue."""
         cost, count = self.of(op), self.footprint.plan.demands[op].wgmmas
@@ -75,7 +89,7 @@ class KernelCosts:
         footprint, compute, lanes = self.footprint, self.machine.compute, self.machine.sm.warp_threads
         role, demand, flow = footprint.role_of(op), footprint.plan.demands[op], footprint.program.flow
         if route := flow.effects[op].route:
-            return self._load(role, route, demand)
+            return self._load(op, route)
         if demand.wgmma:
             each = compute.wgmma_cycles(demand.wgmma.columns, a_in_lds=demand.wgmma.rows_in_lds)
             lds = demand.lds_read_bytes / compute.wgmma_lds_bytes_per_cycle
@@ -93,10 +107,11 @@ class KernelCosts:
         # The compiler weaves dequantising in among the products, as it does FMAs.
         return cost._replace(kind=Kind.PRODUCT) if flow.ops[op].tag == Op.DEQUANTIZE else cost
 
-    def _load(self, role: Role, route: Route, demand: Demand) -> Cost:
+    def _load(self, op: int, route: Route) -> Cost:
+        role, demand = self.footprint.role_of(op), self.footprint.plan.demands[op]
         vector = _VECTOR_BYTES * self.machine.sm.warp_threads
         if route is Route.BULK:
-            boxes = ceil_div(round(demand.global_read_bytes), _BOX_BYTES)
+            boxes = self._boxes(op)
             issue = boxes / self.footprint.warpgroups_of(role) / self.machine.sm.instructions_per_cycle
             return Cost(((ISSUE, issue, boxes * self.machine.tiles.tma_issue_cycles),))
         if route is Route.COPY:
@@ -104,6 +119,17 @@ class KernelCosts:
             return self._cost(role, [(demand.global_read_bytes / vector, code.COPY), (warps, code.COPY_GROUP)])
         through_l1 = demand.register_bytes / self.machine.lds.bytes_per_cycle
         return self._cost(role, [(demand.register_bytes / vector, code.LOAD)], lds=through_l1)
+
+    def _boxes(self, op: int) -> int:
+        """The TMA instructions of a bulk load. Codes and scales are not swizzled, and take one for a tile."""
+        plan = self.footprint.plan
+        tensor, nbytes = plan.kernel.operands[op].reads[0], round(plan.demands[op].global_read_bytes)
+        if tensor in plan.kernel.packed:
+            return 1
+        last = tensor.axes[-1]
+        share = plan.kernel.flow.effects[op].share if last == plan.kernel.loop else 1
+        panels = ceil(share * plan.tile[last] * tensor.bits / 8 / _PANEL_BYTES)
+        return panels * ceil_div(nbytes, panels * _PANEL_BYTES * _BOX_ROWS)
 
     def _vector(self, role: Role, demand: Demand) -> Cost:
         """Arithmetic on the FP32 lanes and the special function unit, and stores."""
@@ -126,13 +152,15 @@ class KernelCosts:
         """From what the whole role runs, and from the cycles for which that takes the SM's other units.
 
         Each scheduler has its own quarter of the tensor cores and of the special function unit. LDS serves them all.
+        The busiest scheduler sets the pace.
         """
         warps, warpgroups = self.footprint.warps_of(role), self.footprint.warpgroups_of(role)
         issues = sum(count * part.issues for count, part in parts) / self.machine.sm.instructions_per_cycle
+        busiest = self.footprint.imbalance(role) / warpgroups
         demands = (
-            (ISSUE, issues / warpgroups, sum(count * part.cycles for count, part in parts) / warps),
+            (ISSUE, issues * busiest, sum(count * part.cycles for count, part in parts) / warps),
             (LDS, lds / warpgroups, lds / warpgroups),
-            (TENSOR_CORES, tensor / warpgroups, tensor * SCHEDULERS / warps),
-            (SPECIAL_FUNCTIONS, special / warpgroups, special * SCHEDULERS / warps),
+            (TENSOR_CORES, tensor * busiest, tensor * SCHEDULERS / warps),
+            (SPECIAL_FUNCTIONS, special * busiest, special * SCHEDULERS / warps),
         )
-        return Cost(tuple(demand for demand in demands if demand[1]))
+        return Cost(tuple(demand for demand in demands if demand[1] or demand[2]))

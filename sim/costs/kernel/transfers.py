@@ -7,12 +7,14 @@ from pipelens.sim.costs.kernel.footprint import Moved
 from pipelens.sim.costs.kernel.instructions import KernelCosts
 from pipelens.sim.costs.kernel.stretch import LOADS, STORES
 from pipelens.sim.engine.actions import COPY_ENGINE, LDS, Load, Pattern, Store
+from pipelens.sim.kernel.plan import HOPPER
 from pipelens.sim.pipeline.buffers import Route
 from pipelens.sim.pipeline.program import Event
 
 LOADING = "loads"
 """The cause of a stall for any load: one block waits for DRAM, L2 and its own SM at once."""
 _LINE_BYTES, _PAGE_BYTES = 128, 4096
+_HALF_LINE_BYTES = 64
 _TMA_LINE_BYTES = 256
 """What a miss of a TMA load brings into L2, as tensor maps usually ask."""
 _TPC_SMS = 2
@@ -74,14 +76,14 @@ class Transfers:
     def _pattern(self, op: int, sending_ns: float) -> Pattern:
         moved, route = self.footprint.moved[op], self.footprint.program.flow.effects[op].route
         dram, l2, tiles = self.machine.dram, self.machine.l2, self.machine.tiles
-        line = _TMA_LINE_BYTES if route is Route.BULK else _LINE_BYTES
+        line = _TMA_LINE_BYTES if route is Route.BULK else self.footprint.miss_bytes
         missing = moved.missing * self._first_on_its_lines(op, line)
         hit_ns = tiles.tma_latency_ns if route is Route.BULK else tiles.copy_latency_ns
         reading = (1 + dram.segment_overhead_bytes / max(moved.stretch_bytes, line)) / dram.bandwidth_gb_s
         # Misses are what push written lines out of L2, so each byte that is read pays for its share of those.
         writing = self.footprint.dram_write_bytes / (self.footprint.dram_read_bytes or 1) / tiles.dram_write_gb_s
         return Pattern(
-            l2_ns_per_byte=self._l2_ns_per_byte(moved) * self._narrowness(moved),
+            l2_ns_per_byte=self._l2_ns_per_byte(moved, route),
             dram_ns_per_byte=reading + writing,
             missing=missing,
             latency_ns=hit_ns + missing * max(0.0, dram.latency_ns - l2.latency_ns),
@@ -98,17 +100,20 @@ class Transfers:
         row_bytes = self.footprint.moved[op].stretch_bytes * kernel.flow.tiles_per_iteration
         return min(1.0, self._in_flight[op] * row_bytes / line)
 
-    def _l2_ns_per_byte(self, moved: Moved) -> float:
+    def _l2_ns_per_byte(self, moved: Moved, route: Route | None) -> float:
         """Requests for one line from the SMs of a GPC merge on their way to L2, unless they are multicast.
 
         Only half as many do where the line misses, which scatters those that wait for it. After the first wave blocks
-        have drifted apart, and only the two SMs of a TPC still keep time.
+        have drifted apart, and only the two SMs of a TPC still keep time. Threads' copies of half a line or less
+        were seen not to merge, on Hopper.
         """
-        tiles = self.machine.tiles
+        tiles, narrowness = self.machine.tiles, self._narrowness(moved)
+        if route is Route.COPY and moved.stretch_bytes <= _HALF_LINE_BYTES and self.machine.capability >= HOPPER:
+            return _HALF_LINE_BYTES / moved.stretch_bytes / tiles.distinct_gb_s
         if moved.multicast > 1:
-            return 2 / tiles.multicast_gb_s  # The rate is what a pair of blocks receives.
+            return narrowness * 2 / tiles.multicast_gb_s  # The rate is what a pair of blocks receives.
         merging, first_wave = max(1.0, moved.neighbours / (1 + moved.missing)), 1 / max(1.0, self.footprint.waves)
-        return (first_wave / merging + (1 - first_wave) / min(merging, _TPC_SMS)) / tiles.distinct_gb_s
+        return narrowness * (first_wave / merging + (1 - first_wave) / min(merging, _TPC_SMS)) / tiles.distinct_gb_s
 
     def _narrowness(self, moved: Moved) -> float:
         """What L2 pays for each useful byte, if the rows are shorter than a request."""
