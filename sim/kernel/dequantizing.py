@@ -8,7 +8,7 @@ from pipelens.sim.kernel.layout import MMA_COLUMNS, MMA_ROWS, PACKED_K, Layout
 from pipelens.sim.kernel.op_table import Op
 from pipelens.sim.kernel.tensor import ceil_div
 
-_WIDENING = {"int4": (2.75, None), "int8": (2.0, "fp16"), "fp8": (1.0, "fp16"), "fp4": (4.25, "bf16")}
+_WIDENING = {"int4": (2.75, None), "int8": (2.0, "fp16"), "fp8": (1.5, "fp16"), "fp4": (4.25, "bf16")}
 """The instructions that make a pair of codes exact, and the type that they give if it is not the result's."""
 _CONVERSION = 3
 """From one 16-bit type to the other, by way of fp32."""
@@ -33,6 +33,7 @@ def dequantizing(kernel: Kernel, op: int, layout: Layout) -> Dequantizing:
     exact, scale = exact or weights.dtype, scales.dtype.removesuffix("+zero").replace("e8m0", "bf16")
     in_two_parts = (codes.dtype, scale, weights.dtype) == ("int4", "fp16", "bf16")
     on_weights = 1 if scale == exact == weights.dtype else 2 if in_two_parts else _CONVERSION + 2
+    moves = int(codes.dtype == "int8" and not scales.dtype.endswith("+zero"))  # ptxas adds one to each conversion.
     readers = kernel.flow.readers[op]
     if readers and all(kernel.flow.ops[reader].tag == Op.MMA for reader in readers):
         columns = prod(layout.part[axis] for axis in kernel.operands[readers[0]].axes if axis not in weights.axes)
@@ -41,5 +42,5 @@ def dequantizing(kernel: Kernel, op: int, layout: Layout) -> Dequantizing:
         scaling = quads * MMA_ROWS / min(scales.groups[-1], PACKED_K // layout.folds)
         on_sums = _CONVERSION * (exact != weights.dtype) + scaling
         if on_sums < on_weights or layout.folds > 1:
-            return Dequantizing(exact, True, widening + on_sums)
-    return Dequantizing(exact, False, widening + on_weights)
+            return Dequantizing(exact, True, widening + on_sums + moves * (exact != weights.dtype))
+    return Dequantizing(exact, False, widening + on_weights + moves * (on_weights > _CONVERSION))

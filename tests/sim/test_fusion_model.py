@@ -5,11 +5,16 @@ from dataclasses import replace
 import pytest
 
 from pipelens import Tiling, simulate
-from pipelens.sim.gemv.builtin import direct, multistage, packed_ring, packed_wgmma
+from pipelens.sim.costs.fusion.gemm import kernel_costs
+from pipelens.sim.engine.actions import LDS
+from pipelens.sim.gemv.builtin import direct, multistage, packed_folded, packed_ring, packed_wgmma
 from pipelens.sim.gemv.fused import Fused
 from pipelens.sim.gemv.fusing import fuses
+from pipelens.sim.gemv.packing import Packing
 from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.simulator import place_gemm
 from support.commands import run
+from support.machines import H100
 
 KERNELS = {"direct": "bf16", "packed-ring": "int4"}
 
@@ -27,6 +32,16 @@ def test_a_gate_and_a_norm_each_take_time(name, dtype):
     times = [simulate(name, (1, 64, 4096), dtype=dtype, fusion=steps[:count]).time_us for count in range(3)]
     assert times == sorted(set(times))
     assert times[-1] < 1.5 * times[0]
+
+
+def test_beside_a_folded_a_the_norms_weight_is_loaded_with_it():
+    """A warp's 128 of a row of A, and so of the weight, are four loads of two lines each."""
+    schedule, passes = packed_folded(Tiling(16, 128, 512, tile_m=1)), []
+    for fused in (Fused(), Fused(norm="bf16")):
+        problem = Problem(1, 64, 4096, "bf16", "int4", "bf16", True, packing=Packing.usual("int4"), fused=fused)
+        costs = kernel_costs(place_gemm(schedule, problem, H100), 1.0)
+        passes += [cycles for unit, cycles, _ in costs.of(2).demands if unit == LDS]
+    assert passes == [4 * 4 * 2, 2 * 4 * 4 * 2]
 
 
 def test_the_report_says_that_no_fusion_was_timed():

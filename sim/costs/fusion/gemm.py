@@ -7,10 +7,12 @@ from pipelens.sim.costs import machine_code as code
 from pipelens.sim.costs.fusion.tile import ADDEND, Extra, finishing, l2_cycles, starting
 from pipelens.sim.costs.kernel.footprint import KernelFootprint, Moved
 from pipelens.sim.costs.kernel.instructions import MMA_FLOP, KernelCosts
+from pipelens.sim.costs.kernel.packed import PackedCosts, unfused_costs
 from pipelens.sim.costs.kernel.stretch import Cost
 from pipelens.sim.engine.actions import ISSUE
 from pipelens.sim.gemv.fused import FusedTile
 from pipelens.sim.gemv.fusing import FusedLaunch
+from pipelens.sim.gemv.ops import A
 from pipelens.sim.gemv.plan import LINE_BYTES
 from pipelens.sim.gemv.problem import VECTOR_BYTES, Problem
 from pipelens.sim.kernel.layout import MMA_COLUMNS
@@ -23,6 +25,7 @@ _STEP_K = 16
 _SUMS_AT_ONCE = 32
 """A thread loads the addends of so many sums before it stores any."""
 _STAGED_AT_ONCE = 4
+_LINES_OF_A_FOLDED_ROW = 2
 
 
 def gemm_footprint(plan: KernelPlan, problem: Problem, machine: Machine) -> KernelFootprint:
@@ -35,8 +38,9 @@ def gemm_footprint(plan: KernelPlan, problem: Problem, machine: Machine) -> Kern
 def kernel_costs(footprint: KernelFootprint, clock_ghz: float) -> KernelCosts:
     """Those of any kernel."""
     if isinstance(footprint.plan, FusedLaunch):
-        return _FusedCosts(footprint, clock_ghz, footprint.plan)
-    return KernelCosts(footprint, clock_ghz)
+        costs = _FusedPackedCosts if footprint.plan.kernel.packed else _FusedCosts
+        return costs(footprint, clock_ghz, footprint.plan)
+    return unfused_costs(footprint, clock_ghz)
 
 
 class _FusedFootprint(KernelFootprint):
@@ -74,11 +78,7 @@ class _FusedCosts(KernelCosts):
         lds = warps * extra.passes * LINE_BYTES / machine.lds.bytes_per_cycle
         tensor = warps * mmas * MMA_FLOP / machine.compute.mma_flop_per_cycle
         more = self._cost(role, [(warps * count, part) for count, part in extra.parts], lds=lds, tensor=tensor)
-        busy, alone = defaultdict[int, float](float), defaultdict(float, {ISSUE: extra.delay})
-        for unit, cycles, own in (*cost.demands, *more.demands):
-            busy[unit] += cycles
-            alone[unit] += own
-        return cost._replace(demands=tuple((unit, busy[unit], own) for unit, own in alone.items()))
+        return _joined(cost, more, extra.delay)
 
     def set_up(self, role: Role) -> Cost:
         """The warps that multiply stage the norm's weight, while the first tiles are on their way."""
@@ -102,12 +102,13 @@ class _FusedCosts(KernelCosts):
     def _normalizing(self, op: int, tile: FusedTile) -> tuple[Extra, float]:
         """The weight's reads and products, and the MMAs that add up the squares, for the average warp."""
         layout, issue = self.launch.layout_of(op), self.machine.compute.mma_issue_cycles
-        steps = float(layout.part["k"] * self.launch.kernel.flow.effects[op].share) / _STEP_K
-        fragments = steps * tile.tile_m / MMA_COLUMNS
+        steps = float(layout.part["k"] * self.launch.kernel.flow.effects[op].share) / _STEP_K / layout.folds
+        fragments = steps * ceil_div(tile.tile_m, MMA_COLUMNS)
         mmas = fragments * tile.sums_squares / (1 if tile.all_sum_squares else layout.cuts["n"])
         products = 2 * fragments * (1 + tile.prescales)
-        parts = [(steps / 2, code.FRAG), (products, code.FMA), (mmas, code.Code(issue, issue))]
-        return Extra(parts, passes=steps / 2), mmas
+        reads = steps / 2 if tile.staged_k else 0
+        parts = [(reads, code.FRAG), (products, code.FMA), (mmas, code.Code(issue, issue))]
+        return Extra(parts, passes=reads), mmas
 
     def _addends(self, op: int) -> Extra:
         """Threads load those of their own sums, and stall for each batch. A column's two rows share its bias."""
@@ -119,3 +120,21 @@ class _FusedCosts(KernelCosts):
         moving = self.problem.fused_bytes / waves / rate_gb_s * self.clock_ghz
         waiting = ceil_div(round(sums), _SUMS_AT_ONCE) * l2_cycles(machine)
         return Extra([(loads, ADDEND)], max(moving, waiting), 2 * loads)
+
+
+class _FusedPackedCosts(_FusedCosts, PackedCosts):
+    def _op(self, op: int) -> Cost:
+        """Beside a folded A, the norm's weight is loaded as one more row."""
+        cost, description = super()._op(op), self.launch.kernel.flow.ops[op]
+        loads_a = description.role is OpRole.GLOBAL_LOAD and description.channel == A
+        if loads_a and self.problem.fused.norm and self.launch.layout_of(op).folds > 1:
+            return _joined(cost, self.loading(op, _LINES_OF_A_FOLDED_ROW))
+        return cost
+
+
+def _joined(cost: Cost, more: Cost, delay: float = 0.0) -> Cost:
+    busy, alone = defaultdict[int, float](float), defaultdict(float, {ISSUE: delay})
+    for unit, cycles, own in (*cost.demands, *more.demands):
+        busy[unit] += cycles
+        alone[unit] += own
+    return cost._replace(demands=tuple((unit, busy[unit], own) for unit, own in alone.items()))

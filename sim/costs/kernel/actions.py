@@ -9,16 +9,19 @@ from pipelens.sim.costs.kernel.footprint import KernelFootprint
 from pipelens.sim.costs.kernel.instructions import KernelCosts
 from pipelens.sim.costs.kernel.stretch import Stretch
 from pipelens.sim.costs.kernel.transfers import LOADING, Transfers
+from pipelens.sim.costs.kernel.weaving import pooled, unqueued, with_late_release
 from pipelens.sim.engine.actions import (
     Action,
     Arrival,
     ColdMiss,
     Join,
+    Load,
     NextJob,
     PhaseWait,
     Turn,
+    Work,
 )
-from pipelens.sim.pipeline.buffers import Access, Buffer, Route
+from pipelens.sim.pipeline.buffers import Access, Buffer, Route, Space
 from pipelens.sim.pipeline.ops import OpRole
 from pipelens.sim.pipeline.program import (
     Arrive,
@@ -52,14 +55,18 @@ class RoleActions:
     """What a role's warpgroups do as the block starts, in each job of `iterations` iterations, and as it leaves."""
 
     def __init__(self, costs: KernelCosts, transfers: Transfers, role: int, iterations: int) -> None:
-        block = costs.footprint.program
+        block = self._block = costs.footprint.program
+        self._role, self._is_packed = role, bool(costs.footprint.plan.kernel.packed)
         self.entry = _Writer(costs, transfers, role).edge(Phase.PROLOGUE, block.entry)
         self.job = _Writer(costs, transfers, role).job(iterations)
         self.exit = _Writer(costs, transfers, role).edge(Phase.STORE, block.exit)
 
     def of(self, jobs: int) -> list[Action]:
         """All of them, for a block that does so many jobs."""
-        return [*self.entry, *self.job * jobs, *self.exit]
+        actions = [*self.entry, *self.job * jobs, *self.exit]
+        if not self._is_packed:
+            return actions
+        return unqueued(actions) if self._block.runs_in_one_warp(self._role) else pooled(self._block.flow, actions)
 
 
 class _Writer:
@@ -67,6 +74,7 @@ class _Writer:
         self.costs, self.transfers, self.block = costs, transfers, costs.footprint.program
         self.role, self.program, self.sync = self.block.roles[role], self.block.programs[role], costs.machine.sync
         self.shares = shares_of_an_arrival(costs.footprint) // costs.footprint.warpgroups_of(self.role)
+        self.is_packed = bool(costs.footprint.plan.kernel.packed)
         self.actions: list[Action] = []
         self.stretch = Stretch(costs.clock_ghz)
         self.copies, self.wgmmas = CommitGroups(), CommitGroups()
@@ -91,17 +99,54 @@ class _Writer:
 
     def job(self, iterations: int) -> list[Action]:
         program, phase, tiles = self.program, None, iterations * self.block.flow.tiles_per_iteration
-        loop = self.costs.loop(self.role)
+        loop, draining = self.costs.loop(self.role), self.draining_steps(tiles)
         for step_phase, step, instructions in program.steps(tiles):
             if step_phase is not phase:
                 self.emit(phase := step_phase)
             if phase is Phase.STEADY:
                 self.stretch.add(loop)
-            for instruction in self.with_cluster_sum(instructions) if phase is Phase.STORE else instructions:
+            if phase is Phase.STORE:
+                self.add_up_in_block(instructions)
+            elif step in draining and instructions:
+                in_flight = (number for loads in self.in_registers.values() for _, number in loads)
+                self.join(in_flight, Event(step_phase, step, instructions[0]))
+            for instruction in self.as_compiled(step_phase, instructions):
                 if program.runs(instruction, step, tiles):
                     self.add(Event(step_phase, step, instruction))
         self.emit(NextJob(tuple(1 if ring.once else iterations for ring in self.block.mbarriers)))
         return self.actions
+
+    def draining_steps(self, tiles: int) -> set[int]:
+        """The steps that first wait for all loads of quantised weights into registers.
+
+        The loop is unrolled until its registers come round, and the loads that cross its edge share one scoreboard,
+        so a wait for any is a wait for all. That comes as each trip starts, and after the last. In a folded kernel
+        the other loads share it too, and a trip's last step waits for those.
+        """
+        unroll = lcm(*(copies for buffer, copies in self.block.copies.items() if buffer.space is not Space.LDS))
+        plan = self.costs.footprint.plan
+        if not self.is_packed or unroll == 1 or self.program.steady_steps(plan.tiles) < 2 * unroll:
+            return set()
+        looped = self.program.steady_steps(tiles) // unroll * unroll
+        last_steps = range(unroll - 1, looped, unroll) if plan.layouts[self.role].folds > 1 else ()
+        return {*range(0, looped + 1, unroll), *last_steps}
+
+    def add_up_in_block(self, closing: Step) -> None:
+        """Warps that share K meet, and hand their sums to the first of them."""
+        flow, plan = self.block.flow, self.costs.footprint.plan
+        stores = (run.op for run in closing if isinstance(run, Run) and flow.ops[run.op].role is OpRole.GLOBAL_STORE)
+        for cost in filter(None, map(self.costs.block_sum, stores)):
+            if plan.partial_bytes:
+                self.emit(Barrier())
+            self.stretch.add(cost)
+            self.stretch.wait(cost.latency)
+            self.emit()
+
+    def as_compiled(self, phase: Phase, instructions: Step) -> Step:
+        """A step in the order in which it runs."""
+        if phase is Phase.STORE:
+            return self.with_cluster_sum(instructions)
+        return with_late_release(self.block.flow, instructions) if self.is_packed else instructions
 
     def with_cluster_sum(self, closing: Step) -> Step:
         """Blocks that split the loop add up their sums before anything uses them."""
@@ -136,7 +181,7 @@ class _Writer:
                 self.emit(barrier)
                 self.stretch.wait(self.costs.barrier_cycles(self.costs.footprint.warps_of(self.role)), event)
             case ProxyFence():
-                self.stretch.wait(self.sync.proxy_fence_cycles)
+                self.stretch.wait(self.costs.proxy_fence_cycles)
             case ClusterSync():
                 self.stretch.wait(self.sync.cluster_barrier_cycles, event)
             case Reduce():
@@ -181,6 +226,8 @@ class _Writer:
             self.emit()
             self.wgmmas.open.append(number := len(self.actions))
             self.emit(self.costs.wgmma(run.op, number, event))
+            if beside := self.costs.beside_wgmma(run.op):
+                self.stretch.add(beside)
         else:
             self.actions += self.stretch.add_op(self.costs.of(run.op), run, event)
             if op.role is OpRole.GLOBAL_STORE:
@@ -192,7 +239,7 @@ class _Writer:
             self.emit()
         issuing = Stretch(self.costs.clock_ghz)
         issuing.add(self.costs.of(run.op))
-        self.actions += issuing.close()
+        self.issue(issuing.close())
         load = self.transfers.load(run.op, len(self.actions), event)
         self.actions.append(load)
         if run.signal:
@@ -202,6 +249,16 @@ class _Writer:
         else:
             place = target.access.buffer, self.program.slot_of(target, event.step)
             self.in_registers[place].append((target.access, load.number))
+
+    def issue(self, works: list[Work]) -> None:
+        """The codes, the scales and A leave together. Else the small loads would queue behind all blocks' codes."""
+        if not (self.is_packed and self.actions and isinstance(self.actions[-1], Load)):
+            self.actions += works
+            return
+        first = next(action for action in reversed(self.actions) if isinstance(action, Work))
+        for work in works:
+            first.latency, first.parts = first.latency + work.latency, [*first.parts, *work.parts]
+            first.busy = [own + more for own, more in zip(first.busy, work.busy, strict=True)]
 
     def take_loads(self, ref: Ref, step: int) -> list[int]:
         """The loads into these registers that nothing has waited for yet."""

@@ -1,7 +1,7 @@
 """The SMs' clock, which falls as the tensor cores and the memories draw more power."""
 
 from pipelens.sim.costs.kernel.footprint import KernelFootprint
-from pipelens.sim.costs.kernel.instructions import KernelCosts
+from pipelens.sim.costs.kernel.packed import unfused_costs
 from pipelens.sim.costs.kernel.pressure import busiest_ns, flop_per_cycle
 from pipelens.sim.costs.kernel.workload import kernel_workload
 from pipelens.sim.engine.extrapolation import run_quickly
@@ -15,7 +15,7 @@ def clock_ghz(footprint: KernelFootprint) -> float:
     lowest = clock_if_it_takes(footprint, busiest_ns(footprint), machine.sm.mma_clock_ghz)
     if lowest == machine.sm.mma_clock_ghz:
         return lowest
-    rough = run_quickly(kernel_workload(KernelCosts(footprint, lowest)), budget=0)
+    rough = run_quickly(kernel_workload(unfused_costs(footprint, lowest)), budget=0)
     return clock_if_it_takes(footprint, rough.interval, lowest)
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from pipelens.sim.costs.kernel.footprint import KernelFootprint
 from pipelens.sim.costs.kernel.instructions import KernelCosts
+from pipelens.sim.costs.kernel.packed import unfused_costs
 from pipelens.sim.costs.kernel.stretch import KERNEL_UNITS
 from pipelens.sim.costs.kernel.transfers import Transfers
 from pipelens.sim.kernel.op_table import Op
@@ -54,7 +55,7 @@ def busiest_ns(footprint: KernelFootprint) -> float:
     """The work of the busiest resource, at the highest clock that the kernel can have."""
     machine, totals = footprint.machine, defaultdict[str, float](float)
     fastest = machine.sm.mma_clock_ghz if footprint.tensor_products else machine.sm.clock_ghz
-    for busy in busy_ns(KernelCosts(footprint, fastest)).values():
+    for busy in busy_ns(unfused_costs(footprint, fastest)).values():
         for resource, time in busy.items():
             totals[resource] += time
     return max(totals.values())

@@ -5,6 +5,7 @@ from math import lcm
 
 from pipelens.sim.costs.kernel.actions import RoleActions, shares_of_an_arrival
 from pipelens.sim.costs.kernel.flight import iterations_in_flight
+from pipelens.sim.costs.kernel.footprint import KernelFootprint
 from pipelens.sim.costs.kernel.instructions import KernelCosts
 from pipelens.sim.costs.kernel.stretch import KERNEL_UNITS
 from pipelens.sim.costs.kernel.transfers import Transfers
@@ -39,10 +40,16 @@ def kernel_workload(costs: KernelCosts) -> Workload:
         in_flight_bytes=in_flight_bytes(machine, footprint.l1_bytes),
         cluster=footprint.cluster,
         persistent=block.persistent,
+        in_step=_in_step(footprint),
         overlap=overlap_of(footprint.pdl_level),
         units=KERNEL_UNITS,
         rings=tuple(Ring(ring.slots, ring.arrivals * shares_of_an_arrival(footprint)) for ring in block.mbarriers),
     )
+
+
+def _in_step(footprint: KernelFootprint) -> bool:
+    """Nothing in a folded kernel's loop holds its warps together."""
+    return footprint.iterations == 1 or all(layout.folds == 1 for layout in footprint.plan.layouts.values())
 
 
 def _loop(block: BlockProgram, iterations: int) -> Loop:

@@ -1,0 +1,177 @@
+"""The costs of kernels for quantised weights, whose instructions limit them as often as their bytes do.
+
+The sizes of a loop's pieces are a least-squares fit to the disassembly of the quantised development suite's kernels.
+Those around the loop were read from it.
+"""
+
+from math import log2, prod
+
+from pipelens.sim.costs.kernel.footprint import KernelFootprint
+from pipelens.sim.costs.kernel.instructions import KernelCosts
+from pipelens.sim.costs.kernel.stretch import Cost
+from pipelens.sim.costs.machine_code import Code
+from pipelens.sim.engine.actions import TENSOR_CORES
+from pipelens.sim.kernel.layout import MMA_COLUMNS, MMA_DEPTH_BITS, MMA_ROWS, PACKED_K
+from pipelens.sim.kernel.op_table import Op
+from pipelens.sim.kernel.tensor import Tensor, ceil_div
+from pipelens.sim.pipeline.buffers import Space
+from pipelens.sim.pipeline.ops import WARP, WARPGROUP_WARPS, Role
+
+FOLDED_SET_UP = Code(100, 224)
+"""All that a warp of a folded kernel runs before its first load."""
+
+DEQUANTIZING = Code(1.1, 1.1)
+"""Each instruction that `dequantizing` counts. Most take a pipe that accepts a warp only every other cycle."""
+SCALE = Code(1.1, 1)
+"""Picking a scale or a zero out of its word."""
+FRAG = Code(1, 2.5)
+LOAD = Code(3.3, 8)
+GUARD = Code(2.5, 4.2)
+"""What a load gains if the last tile overhangs K: a comparison, and zeros for its registers."""
+COPY = Code(7.3, 11.6)
+
+CONSUMER_STEP = Code(75, 100)
+"""Finding the slots and phases of a step, and the addresses in them. It was adjusted on recorded times."""
+PRODUCER_STEP = Code(13, 130)
+BARRIER_STEP = Code(10, 105)
+FOLDED_STEP = Code(0, 9)
+
+PARTIAL_SUMS = Code(5, 8)
+"""Reading a *quad*, 16 by 8 sums, that another warp has put into LDS, and adding it."""
+RESULT = Code(20, 60)
+"""Finding where a warp's results go."""
+
+WGMMA_HOLD = 0.6
+"""The share of its time for which a wgmma keeps its schedulers from dequantising. It was settled on recorded times."""
+
+_WORD_BYTES, _VECTOR_WORDS = 4, 4
+_QUAD_BYTES = _WORD_BYTES * MMA_ROWS * MMA_COLUMNS
+
+
+def unfused_costs(footprint: KernelFootprint, clock_ghz: float) -> KernelCosts:
+    """Those of any kernel, leaving out its fusion."""
+    return (PackedCosts if footprint.plan.kernel.packed else KernelCosts)(footprint, clock_ghz)
+
+
+class PackedCosts(KernelCosts):
+    """Counts what each warp runs."""
+
+    def __init__(self, footprint: KernelFootprint, clock_ghz: float) -> None:
+        super().__init__(footprint, clock_ghz)
+        plan, kernel = footprint.plan, footprint.plan.kernel
+        pairs = zip(kernel.flow.ops, kernel.operands, strict=True)
+        self._scales = {operands.reads[1] for op, operands in pairs if op.tag == Op.DEQUANTIZE}
+        self._is_ragged = plan.tiles * kernel.split * plan.tile[kernel.loop] > plan.shape[kernel.loop]
+
+    def set_up(self, role: Role) -> Cost:
+        """Finding the block's tile and its addresses."""
+        is_folded = self.footprint.plan.layouts[role].folds > 1
+        return self._of_each_warp(role, (1, FOLDED_SET_UP)) if is_folded else super().set_up(role)
+
+    def loop(self, role: Role) -> Cost:
+        """Counting a step, and turning the rings."""
+        layout = self.footprint.plan.layouts[role]
+        if self.footprint.program.mbarriers:
+            return self._of_each_warp(role, (1, CONSUMER_STEP if layout.cuts else PRODUCER_STEP))
+        return self._of_each_warp(role, (1, FOLDED_STEP if layout.folds > 1 else BARRIER_STEP))
+
+    @property
+    def wgmma_issue_cycles(self) -> float:
+        """Nothing, since ptxas weaves the wgmmas in among the dequantising."""
+        return 0.0
+
+    @property
+    def proxy_fence_cycles(self) -> float:
+        """Nothing, for the same reason."""
+        return 0.0
+
+    def beside_wgmma(self, op: int) -> Cost:
+        """Its factor and its sums pass through the registers, which the schedulers' own instructions then wait for."""
+        demand, compute = self.footprint.plan.demands[op], self.machine.compute
+        assert demand.wgmma
+        running = compute.wgmma_cycles(demand.wgmma.columns, a_in_lds=False)
+        held = Code(max(compute.wgmma_least_cycles, WGMMA_HOLD * running), 0)
+        return self._cost(self.footprint.role_of(op), [(WARPGROUP_WARPS * demand.wgmmas, held)])
+
+    def block_sum(self, op: int) -> Cost:
+        """Before the store `op`, folds are added up by shuffles, and the sums of warps that share K through LDS."""
+        plan, sm, role = self.footprint.plan, self.machine.sm, self.footprint.role_of(op)
+        layout, warps = plan.layouts[role], self.footprint.warps_of(role)
+        sharing = layout.cuts.get(plan.kernel.loop, 1)
+        quads = ceil_div(layout.held(plan.kernel.operands[op].reads[0]), _VECTOR_WORDS)
+        received = quads * (sharing - 1)
+        # Only the first of those that share K goes on, so the mean warp issues just a part of what it waits for.
+        adding = Code(PARTIAL_SUMS.issues / sharing, PARTIAL_SUMS.cycles)
+        lds = 2 * received * _QUAD_BYTES / sharing / self.machine.lds.bytes_per_cycle
+        meeting = self.barrier_cycles(warps) + self.machine.lds.latency_cycles if received else 0.0
+        cost = self._of_each_warp(role, (1, RESULT), (received, adding), passes=lds)
+        return cost._replace(latency=log2(layout.folds) * sm.shuffle_cycles + meeting)
+
+    def loading(self, op: int, lines: float) -> Cost:
+        """A load straight into a factor's registers, each of whose instructions touches so many lines."""
+        count = self._reads(op, self.footprint.plan.kernel.operands[op].reads[0])
+        parts = (count, LOAD), (count * self._is_ragged, GUARD)
+        return self._of_each_warp(self.footprint.role_of(op), *parts, passes=count * lines)
+
+    def _op(self, op: int) -> Cost:
+        plan, role, cost = self.footprint.plan, self.footprint.role_of(op), super()._op(op)
+        demand, write, reads = plan.demands[op], plan.kernel.flow.effects[op].write, plan.kernel.operands[op].reads
+        warps, lanes = self.footprint.warps_of(role), self.machine.sm.warp_threads
+        match plan.kernel.flow.ops[op].tag:
+            case Op.LOAD_REG if write and write.buffer.space is Space.REGISTERS:
+                return self.loading(op, self._lines(op, reads[0]))
+            case Op.LOAD_LDS:
+                return self._cost(role, [(demand.global_read_bytes / (_VECTOR_WORDS * _WORD_BYTES * lanes), COPY)])
+            case Op.FRAG:
+                count = self._reads(op, reads[0])
+                passes = max(count, demand.lds_read_bytes / warps / self.machine.compute.ldmatrix_bytes_per_cycle)
+                return cost._replace(demands=self._of_each_warp(role, (count, FRAG), passes=passes).demands)
+            case Op.DEQUANTIZE:
+                fields = 2 * self._reads(op, reads[1]) * (1 + _has_zeros(reads[1]))  # A lane has two rows of a strip.
+                parts = (demand.lane_operations / lanes / warps, DEQUANTIZING), (fields, SCALE)
+                return cost._replace(demands=self._of_each_warp(role, *parts).demands)
+            case Op.MMA:
+                least = {TENSOR_CORES: self._chain(op) * self.machine.sm.mma_latency_cycles}
+                demands = [(unit, busy, max(alone, least.get(unit, 0))) for unit, busy, alone in cost.demands]
+                return cost._replace(demands=tuple(demands))
+        return cost
+
+    def _reads(self, op: int, tensor: Tensor) -> float:
+        """The loads or frags that bring a warp the part of a tile that `op` covers."""
+        kernel, layout = self.footprint.plan.kernel, self.footprint.plan.layout_of(op)
+        share = float(kernel.flow.effects[op].share)
+        if tensor in self._scales:
+            # One brings a group's scales for a strip or, unless zeros come with them, those of a group in each fold.
+            together = 1 if _has_zeros(tensor) else max(1, min(layout.folds, PACKED_K // tensor.groups[-1]))
+            return share * tensor.elements(layout.part) / MMA_ROWS * WARP / layout.unit_threads / together
+        words = share * layout.held(tensor) * tensor.bits / 8 / _WORD_BYTES
+        if tensor in kernel.packed:
+            return words / _VECTOR_WORDS
+        if kernel.flow.ops[op].tag == Op.FRAG:
+            return words / (_VECTOR_WORDS if self._rows(op, tensor) > MMA_COLUMNS else 2)
+        return words
+
+    def _lines(self, op: int, tensor: Tensor) -> int:
+        """Those of L1 that a warp's load touches. Each takes a pass."""
+        if tensor in self.footprint.plan.kernel.packed:
+            return 1 if tensor in self._scales else _VECTOR_WORDS
+        return min(MMA_COLUMNS, 2 * self._rows(op, tensor))  # The folds of a row span two.
+
+    def _rows(self, op: int, tensor: Tensor) -> int:
+        return prod(self.footprint.plan.layout_of(op).part[axis] for axis in tensor.axes[:-1])
+
+    def _chain(self, op: int) -> float:
+        """The MMAs that add to the same sums, of which each waits for the one before."""
+        kernel, layout = self.footprint.plan.kernel, self.footprint.plan.layout_of(op)
+        operands = kernel.operands[op]
+        steps = prod(layout.part[axis] for axis in operands.summed) * operands.reads[0].bits / MMA_DEPTH_BITS
+        return float(kernel.flow.effects[op].share) * steps / layout.folds
+
+    def _of_each_warp(self, role: Role, *parts: tuple[float, Code], passes: float = 0.0) -> Cost:
+        """Every warp runs these pieces of code, and takes the data path of LDS and L1 for so many cycles."""
+        warps = self.footprint.warps_of(role)
+        return self._cost(role, [(warps * count, code) for count, code in parts], lds=warps * passes)
+
+
+def _has_zeros(scales: Tensor) -> bool:
+    return scales.dtype.endswith("+zero")
