@@ -15,7 +15,7 @@ from pipelens.sim.pipeline.ops import WARP, WARPGROUP_WARPS
 
 _MOST_FOLDED_M = 2
 """With four rows, the registers that A takes cost more than a ring's handoffs."""
-_FOLDED_SHAPES = ((16, 1), (16, 2), (8, 1), (8, 2), (4, 1), (4, 2))
+_FOLDED_SHAPES = ((16, 1), (16, 2), (8, 1), (8, 2))
 """Warps, and the KB of codes that each asks for at once."""
 _RING_STAGE_BYTES, _RING_DEPTH = 16384, 3
 """The codes of one stage of all an SM's blocks, and the stages. With more in flight, kernels measured slower."""

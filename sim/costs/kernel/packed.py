@@ -17,7 +17,7 @@ from pipelens.sim.kernel.tensor import Tensor, ceil_div
 from pipelens.sim.pipeline.buffers import Space
 from pipelens.sim.pipeline.ops import WARP, WARPGROUP_WARPS, Role
 
-FOLDED_SET_UP = Code(100, 224)
+FOLDED_SET_UP = Code(51, 115)
 """All that a warp of a folded kernel runs before its first load."""
 
 DEQUANTIZING = Code(1.1, 1.1)
