@@ -76,7 +76,7 @@ def read(case: Case) -> tuple[dict[str, object], Sequence[Instruction]]:
         ]
         report = subprocess.check_output(assembling, cwd=folder, text=True, stderr=subprocess.STDOUT)
         listing = subprocess.check_output([tools.nvdisasm.path, "-hex", "k.cubin"], cwd=folder, text=True)
-    (kernel,) = read_kernels(re.sub(" +", " ", listing)).values()  # nvdisasm pads a name as short as this kernel's.
+    (kernel,) = read_kernels(listing).values()
     loop = re.findall(r"Inner Loop Header.*?bra\s", binary.ptx, re.DOTALL)[0]
     warps_m, warps_n = re.findall(r"nvidia_mma<.*warpsPerCTA = \[(\d+), (\d+)\]", binary.ttgir)[0]
     row = {

@@ -46,6 +46,11 @@ def test_each_kernel_of_a_listing_has_its_own_registers_loop_and_spills():
     assert found == {"looping": (42, range(1, 4), False), "spilling": (255, range(0), True)}
 
 
+def test_a_short_name_may_be_padded():
+    padded = LOOPING.replace(" .text.looping ", "  .text.looping      ")
+    assert read_kernels(padded) == read_kernels(LOOPING)
+
+
 def test_text_that_is_no_listing_holds_no_kernel():
     assert read_kernels("nvdisasm: something new") == {}
 

@@ -16,7 +16,7 @@ _LINE = re.compile(
     r".*\n\s*/\* (?P<upper_word>0x[0-9a-f]{16})",
     re.MULTILINE,
 )
-_SECTION = re.compile(r"^//-+ (\S+) -+$", re.MULTILINE)
+_SECTION = re.compile(r"^//-+ +(\S+) +-+$", re.MULTILINE)
 _REGISTER_COUNT = re.compile(r"EIATTR_REGCOUNT.*?index@\((\w+)\).*?\.word\s+(0x\w+)", re.DOTALL)
 
 
