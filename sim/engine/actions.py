@@ -59,6 +59,8 @@ class Pattern(NamedTuple):
     """Whether later waves find its data in L1."""
     takes_l1: bool = False
     """Whether each of its requests holds a line of L1, as those of loads into registers do."""
+    in_order: bool = False
+    """Whether it keeps its place among the warp's loads that take L1, as a cp.async does. L1 answers them in order."""
     cause: str = ""
     """What a warpgroup that stalls for it is said to wait for, if not the memory that it comes from."""
 
@@ -83,7 +85,7 @@ class Load:
     misses: bool
     """Whether it waits for DRAM."""
     after: int | None = None
-    """The prefetch that brings some of its data."""
+    """The prefetch or the earlier load that brings some of its data into L2."""
     through: tuple[tuple[int, float], ...] = ()
     """The units that carry it while the warpgroup goes on, and for how long. The first sets its requests' pace."""
     signals: tuple[Turn, int] | None = None

@@ -117,14 +117,15 @@ class Warpgroup:
         """Issue a load, and learn when it will land."""
         block, pattern = self.block, load.pattern
         landing = self.fetch(load, *self.send(load))
-        if load.after is not None and (prefetch := self.landings[load.after]).last > landing.last:
-            landing = Landing(prefetch.last, max(landing.first, prefetch.first), "DRAM")
+        if load.after is not None and (earlier := self.landings[load.after]).last > landing.last:
+            landing = Landing(earlier.last, max(landing.first, earlier.first), "DRAM")
+        in_order = pattern.takes_l1 or pattern.in_order
         if pattern.from_l1 and not block.first_wave:
             machine = block.memory.machine
             landing = Landing(self.now + machine.lds.latency_cycles / machine.sm.clock_ghz, self.now, "L1")
-        elif pattern.takes_l1:
+        elif in_order:
             landing = max(landing, self.latest)  # L1 returns a warp's misses in order.
-        if load.l2_bytes:
+        if in_order and load.l2_bytes:
             self.latest = max(self.latest, landing)
         if pattern.cause:
             landing = Landing(landing.last, landing.first, pattern.cause)

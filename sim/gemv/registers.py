@@ -4,7 +4,7 @@ from pipelens.sim.gemv.layout import Arrangement
 from pipelens.sim.gemv.ops import A, B
 from pipelens.sim.gemv.plan import Plan, ceil_div
 from pipelens.sim.gemv.schedule import WARP
-from pipelens.sim.pipeline.buffers import Route, Space
+from pipelens.sim.pipeline.buffers import Buffer, Route, Space
 
 # These hold for every NVIDIA card since Ampere.
 MAX_REGISTERS = 255
@@ -36,8 +36,7 @@ def registers_per_thread(plan: Plan) -> int:
     total += _SECOND_STAGE * any(buffer.stage for buffer in routes)
     for buffer, copies in program.copies.items():
         operand, multiplied = plan.operands[buffer.channel], buffer.space is Space.REGISTERS
-        vectors = layout.cells * (operand.vectors if multiplied else operand.copy_rounds)
-        words = vectors * ceil_div((operand.vector if multiplied else operand.copy_vector) * operand.element_bytes, 4)
+        words = layout.cells * words_per_cell(plan, buffer)
         if routes[buffer] is Route.REGISTERS:
             total += (min(copies, plan.tiles) - (0 if multiplied else 1 - _PASSING)) * words
         elif multiplied and buffer.stage == 0:
@@ -47,6 +46,19 @@ def registers_per_thread(plan: Plan) -> int:
             rows = layout.own_rows if operand.k_contiguous else ceil_div(operand.vectors, 2)
             total += 2 * min(rows * (buffer.channel == B) if multiplied else operand.copy_rounds, _MOST_ADDRESSES)
     return round(total) + _for_fusion(plan)
+
+
+def vectors_per_cell(plan: Plan, buffer: Buffer) -> int:
+    """A thread's part of one cell: what it multiplies, or else what it moves to LDS."""
+    operand = plan.operands[buffer.channel]
+    return operand.vectors if buffer.space is Space.REGISTERS else operand.copy_rounds
+
+
+def words_per_cell(plan: Plan, buffer: Buffer) -> int:
+    """The registers that those vectors take."""
+    operand = plan.operands[buffer.channel]
+    elements = operand.vector if buffer.space is Space.REGISTERS else operand.copy_vector
+    return vectors_per_cell(plan, buffer) * ceil_div(elements * operand.element_bytes, 4)
 
 
 def _for_fusion(plan: Plan) -> int:
@@ -77,3 +89,14 @@ def blocks_that_fit(plan: Plan, slack: int = 0) -> int:
 def blocks_wanted(plan: Plan) -> int:
     """The kernel's launch bound. Without one, ptxas saves registers by delaying loads, or spends them freely."""
     return blocks_that_fit(plan, _SLACK)
+
+
+def spare_registers(plan: Plan) -> int:
+    """How many more than the estimate the launch bound allows."""
+    return max(0, register_limit(plan.tiling.threads * blocks_wanted(plan)) - registers_per_thread(plan))
+
+
+def likely_registers(plan: Plan) -> int:
+    """In an unrolled loop that no bulk copy cuts up, ptxas spends the spare ones on overlapping the steps."""
+    unrolled = plan.unroll > 1 and plan.looped_steps(plan.tiles) > 0 and not plan.bulk_loads
+    return registers_per_thread(plan) + spare_registers(plan) * unrolled

@@ -43,8 +43,14 @@ def test_a_ring_of_copies_refills_a_slot_only_once_the_next_has_landed(depth, ro
     assert time_us(ring(TILING, depth), (1, 8, 12 * 256), plain_machine()) == pytest.approx(2 + round_trips)
 
 
-@pytest.mark.parametrize(("depth", "round_trips"), [(1, 12), (2, 1 + 6), (3, 1 + 4), (4, 1 + 3), (12, 1)])
+@pytest.mark.parametrize(("depth", "round_trips"), [(1, 12), (2, 1 + 6), (3, 1 + 4), (4, 1 + 3)])
 def test_a_loop_over_registers_drains_them_before_each_trip(depth, round_trips):
+    tiling = Tiling(rows=8, threads=64, tile_k=256)  # A step has too many loads for them all to precede the wait.
+    assert time_us(direct(tiling, depth), (1, 8, 12 * 256), plain_machine()) == pytest.approx(2 + round_trips)
+
+
+@pytest.mark.parametrize(("depth", "round_trips"), [(2, 6), (3, 4), (4, 3), (12, 1)])
+def test_a_few_loads_leave_before_a_trip_waits_for_those_of_the_last(depth, round_trips):
     assert time_us(direct(TILING, depth), (1, 8, 12 * 256), plain_machine()) == pytest.approx(2 + round_trips)
 
 

@@ -4,15 +4,14 @@ All warpgroups of a launch take the same actions. Instructions that need nothing
 action, since the time goes into events.
 """
 
-from collections import defaultdict
-
 from pipelens.sim.costs.gemv.footprint import Footprint
 from pipelens.sim.costs.gemv.instructions import Cost, Costs
 from pipelens.sim.costs.gemv.lanes import WORD_BYTES
 from pipelens.sim.costs.gemv.loads import Loads
+from pipelens.sim.costs.gemv.statements import Statement, statements_of
 from pipelens.sim.costs.groups import CommitGroups
 from pipelens.sim.engine.actions import ISSUE, LDS, Action, Join, Load, Work
-from pipelens.sim.pipeline.buffers import Buffer, Route
+from pipelens.sim.pipeline.buffers import Route
 from pipelens.sim.pipeline.program import (
     Await,
     Barrier,
@@ -20,14 +19,11 @@ from pipelens.sim.pipeline.program import (
     Event,
     GridRelease,
     GridWait,
-    Instruction,
     Phase,
     Prefetch,
-    Program,
     Reduce,
     Ref,
     Run,
-    Step,
     Wait,
 )
 
@@ -35,42 +31,17 @@ from pipelens.sim.pipeline.program import (
 def write_actions(footprint: Footprint, costs: Costs, skipped_steps: int = 0) -> list[Action]:
     """The actions of a warpgroup, with `skipped_steps` fewer steps in its steady state."""
     writer = _Writer(footprint, costs, skipped_steps)
-    program = footprint.plan.program
     phase = Phase.PROLOGUE
     writer.actions.append(phase)
     writer.work(costs.set_up)
     if footprint.plan.bulk_loads:
         writer.barrier(None)
-    steady = _as_compiled(program, program.steady)
-    unroll, looped = footprint.plan.unroll, writer.looped
-    for step_phase, step, instructions in program.steps(writer.tiles):
-        if step_phase is not phase:
-            phase = step_phase
+    for statement in statements_of(footprint.plan, writer.tiles):
+        if statement.event.phase is not phase:
+            phase = statement.event.phase
             writer.actions.append(phase)
-        if looped and 0 <= step <= looped and step % unroll == 0:
-            writer.carry_loads(Event(phase, step, instructions[0]) if unroll > 1 and step < looped else None)
-        for instruction in steady if phase is Phase.STEADY else _as_compiled(program, instructions):
-            if program.runs(instruction, step, writer.tiles):
-                writer.add(Event(phase, step, instruction))
-        if phase is Phase.STEADY and writer.ends_trip(step):
-            writer.work(costs.loop)
+        writer.add(statement)
     return writer.actions
-
-
-def _as_compiled(program: Program, step: Step) -> list[Instruction]:
-    """ptxas moves a load into registers ahead of the copies just before it, since it is waited for sooner."""
-    ordered: list[Instruction] = []
-    first_copy = 0
-    for instruction in step:
-        route = program.flow.effects[instruction.op].route if isinstance(instruction, Run) else None
-        if route is Route.REGISTERS:
-            ordered.insert(first_copy, instruction)
-            first_copy += 1
-            continue
-        ordered.append(instruction)
-        if route is not Route.COPY and not isinstance(instruction, Commit):
-            first_copy = len(ordered)
-    return ordered
 
 
 class _Writer:
@@ -83,30 +54,24 @@ class _Writer:
         self.loads = Loads(footprint, costs)
         self.copies = CommitGroups()
         self.bulk: dict[tuple[int, int], int] = {}
-        self.in_registers: dict[tuple[Buffer, int], list[tuple[range, int]]] = defaultdict(list)
-        self.carried: list[int] = []
+        self.in_registers: dict[Statement, int] = {}
+        """The numbers of the loads into registers that nothing has waited for yet."""
         self.looped = self.plan.looped_steps(self.tiles)
         self.last_compute = [run.op for run in self.program.steady if isinstance(run, Run) and run.write is None][-1]
         self.shares = footprint.ns_per_busy_cycle(costs.clock_ghz)
 
-    def carry_loads(self, wait: Event | None) -> None:
-        """Loads into registers that cross a loop's edge share one scoreboard, so a wait for any is a wait for all.
-
-        In an unrolled loop, ptxas puts that `wait` first.
-        """
-        self.carried = [number for loads in self.in_registers.values() for _, number in loads]
-        if wait:
-            self.join(self.carried, wait)
-
-    def add(self, event: Event) -> None:
+    def add(self, statement: Statement) -> None:
+        event = statement.event
+        self.join([self.in_registers.pop(load) for load in statement.waits], event)
         match event.instruction:
             case Run() as run:
-                self.run(run, event)
+                self.run(run, statement)
             case Commit():
                 self.copies.commit()
             case Wait(pending=pending):
                 self.join(self.copies.all_but(pending), event)
             case Await(op=op) as bulk:
+                self.work(self.costs.awaiting)
                 self.join([self.bulk.pop((op, self.program.tile_of(bulk, event.step)))], event)
             case Barrier():
                 self.barrier(event)
@@ -120,10 +85,12 @@ class _Writer:
             case GridWait() as gate:
                 self.work(self.costs.before_wait)
                 # Measured chains behave as if the wait also waits for the loads into registers before it.
-                self.join([number for loads in self.in_registers.values() for _, number in loads], event)
+                self.join(list(self.in_registers.values()), event)
                 self.actions.append(gate)
             case GridRelease() as gate:
                 self.actions.append(gate)
+        if statement.ends_trip:
+            self.work(self.costs.loop)
 
     def work(self, cost: Cost, event: Event | None = None) -> None:
         if not isinstance(work := self.actions[-1], Work):
@@ -138,17 +105,14 @@ class _Writer:
         self.work(self.costs.barrier, event)
 
     def join(self, loads: list[int], event: Event) -> None:
-        if not set(self.carried).isdisjoint(loads):
-            loads, self.carried = loads + self.carried, []
         if loads:
             self.actions.append(Join(tuple(loads), event))
 
-    def run(self, run: Run, event: Event) -> None:
-        self.join([load for ref in run.reads for load in self.take_loads(ref, event.step)], event)
-        route = self.program.flow.effects[run.op].route
+    def run(self, run: Run, statement: Statement) -> None:
+        event, route = statement.event, statement.route
         self.part_from_last_work(run, route, event.step)
         if route and run.write:
-            self.load(run, run.write, route, event)
+            self.load(run, run.write, statement)
         else:
             self.work(self.costs.of(run), event)
 
@@ -164,7 +128,8 @@ class _Writer:
         elif route and last.busy[ISSUE]:
             self.actions.append(Work())  # A load's first request leaves when its own code starts.
 
-    def load(self, run: Run, target: Ref, route: Route, event: Event) -> None:
+    def load(self, run: Run, target: Ref, statement: Statement) -> None:
+        event, route = statement.event, statement.route
         # Loads that follow each other leave together, once the last has been issued.
         together: list[Action] = []
         while isinstance(self.actions[-1], Load):
@@ -181,8 +146,7 @@ class _Writer:
         elif route is Route.BULK:
             self.bulk[run.op, tile] = load.number
         else:
-            place = target.access.buffer, self.program.slot_of(target, event.step)
-            self.in_registers[place].append((self.plan.cells_of(target.access), load.number))
+            self.in_registers[statement] = load.number
 
     def ends_trip(self, step: int) -> bool:
         """Whether the loop branches back after this step."""
@@ -192,13 +156,3 @@ class _Writer:
         """Whether it is the last compute of a trip or of the kernel. ptxas overlaps any other with the next frags."""
         last_of_trip = self.ends_trip(step) and compute.op == self.last_compute
         return last_of_trip or self.program.tile_of(compute, step) == self.tiles - 1
-
-    def take_loads(self, ref: Ref, step: int) -> list[int]:
-        """The loads into these registers that nothing has waited for yet."""
-        place = ref.access.buffer, self.program.slot_of(ref, step)
-        if not self.in_registers.get(place):
-            return []
-        cells, pending = self.plan.cells_of(ref.access), self.in_registers[place]
-        taken = [number for written, number in pending if written.start < cells.stop and cells.start < written.stop]
-        pending[:] = [entry for entry in pending if entry[1] not in taken]
-        return taken

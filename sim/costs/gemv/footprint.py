@@ -11,7 +11,7 @@ from pipelens.sim.engine.workload import sms_for
 from pipelens.sim.gemv.ops import A, B
 from pipelens.sim.gemv.plan import Plan, ceil_div
 from pipelens.sim.gemv.problem import Problem
-from pipelens.sim.gemv.registers import SCHEDULERS, blocks_that_fit, registers_per_thread
+from pipelens.sim.gemv.registers import SCHEDULERS, blocks_that_fit, likely_registers, registers_per_thread
 from pipelens.sim.gemv.schedule import WARP
 from pipelens.sim.kernel.op_table import Op
 from pipelens.sim.machine import Machine
@@ -59,7 +59,7 @@ class Footprint:
     @classmethod
     def of(cls, plan: Plan, machine: Machine, registers: int | None = None) -> "Footprint":
         """Work out the occupancy, with a thread's `registers` if the compiler has told them."""
-        beyond_estimate = 0 if registers is None else registers - registers_per_thread(plan)
+        beyond_estimate = (likely_registers(plan) if registers is None else registers) - registers_per_thread(plan)
         by_registers = blocks_that_fit(plan, beyond_estimate) * machine.sm.registers // _REGISTERS_ASSUMED
         return cls(plan, machine, *occupancy(machine, plan.tiling.threads, plan.lds_bytes, by_registers, plan.schedule))
 

@@ -51,6 +51,7 @@ class Costs:
         self.set_up = self._code((1, code.SET_UP), (plan.m_blocks > 1, code.M_BLOCKS))
         self.before_wait, self.loop = self._code((1, code.BEFORE_WAIT)), self._code((1, loop_code.LOOP))
         self.barrier = Cost(delay=self.sm.barrier_cycles + self.sm.barrier_cycles_per_warp * self.warps)
+        self.awaiting = self._code((1, loop_code.AWAIT))
         self._of_op: dict[int, Cost] = {}
 
     def _code(self, *parts: tuple[float, code.Code], delay: float = 0, passes: float = 0, share: float = 1) -> Cost:

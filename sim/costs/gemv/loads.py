@@ -2,7 +2,7 @@
 
 from functools import cache
 from itertools import count
-from math import log2
+from math import gcd, log2
 
 from pipelens.sim.costs.gemv.footprint import Footprint
 from pipelens.sim.costs.gemv.instructions import Costs
@@ -10,7 +10,7 @@ from pipelens.sim.costs.gemv.lanes import in_global, row_bytes, touched
 from pipelens.sim.engine.actions import Load, Pattern
 from pipelens.sim.gemv.layout import Arrangement
 from pipelens.sim.gemv.ops import B
-from pipelens.sim.gemv.plan import LINE_BYTES, SECTOR_BYTES
+from pipelens.sim.gemv.plan import LINE_BYTES, SECTOR_BYTES, Plan, ceil_div
 from pipelens.sim.gemv.problem import VECTOR_BYTES
 from pipelens.sim.pipeline.buffers import Access, Route, Space
 from pipelens.sim.pipeline.program import Event, Prefetch
@@ -24,6 +24,15 @@ _STAYS_IN_L1 = 0.25
 """A load that takes less than this share of its bytes from L2 counts as a hit, once the first wave has filled L1."""
 
 
+def k_per_line(plan: Plan) -> int:
+    """After how many k some row of a block's B begins a new line. That is sooner where rows start within lines."""
+    weights, split_k = plan.operands[B], plan.tiling.split_k
+    if not weights.k_contiguous:
+        return 1
+    between_parts = plan.tiles * plan.tiling.tile_k if split_k > 1 else 0
+    return gcd(LINE_BYTES // weights.element_bytes, plan.problem.k, between_parts)
+
+
 class Loads:
     """Numbers and sizes the loads of one warpgroup, which is the average of all warpgroups."""
 
@@ -32,6 +41,8 @@ class Loads:
         self._warpgroups = self.plan.blocks * footprint.warpgroups
         self._numbers = count()
         self._prefetched: tuple[int, range] | None = None
+        self._line_k = k_per_line(self.plan)
+        self._last_miss: int | None = None
         self._pattern, self._l2_share = cache(self._find_pattern), cache(footprint.l2_share)
 
     def prefetch(self, prefetch: Prefetch, event: Event) -> Load | None:
@@ -50,11 +61,18 @@ class Loads:
     def load(self, op: int, target: Access, tile: int, event: Event) -> Load:
         """The load of one slice of one tile."""
         channel, size = target.buffer.channel, self.footprint.bytes_of(target, tile) / self._warpgroups
+        number = next(self._numbers)
         after, fresh = self._after_prefetch(target, tile)
         dram_bytes = size * fresh * self.footprint.dram_share(channel)
+        if channel == B and dram_bytes and after is None:
+            dram_bytes *= self._of_new_lines(target, tile)
+            if dram_bytes:
+                self._last_miss = number
+            else:
+                after = self._last_miss
         misses = channel == B and dram_bytes > 0
         pattern = self._pattern(op, target, misses)
-        return Load(next(self._numbers), event, pattern, size * self._l2_share(op), dram_bytes, misses, after)
+        return Load(number, event, pattern, size * self._l2_share(op), dram_bytes, misses, after)
 
     def l2_ns_per_byte(self, op: int, target: Access) -> float:
         """L2's time for each useful byte of a load."""
@@ -64,31 +82,41 @@ class Loads:
         """How many times dearer a load is to L2 than it would be if every row began a line."""
         return self._l2_overhead(op, target) / self._l2_overhead(op, target, aligned=True)
 
+    def _k_of(self, target: Access, tile: int) -> tuple[int, int]:
+        """Where a slice of a tile begins and ends, within the block's part of K."""
+        cells, first = self.plan.cells_of(target), tile * self.plan.tiling.tile_k
+        return first + cells.start * self.plan.cell_k, first + cells.stop * self.plan.cell_k
+
+    def _of_new_lines(self, target: Access, tile: int) -> float:
+        """The length of the lines that begin in a slice of B, over its own.
+
+        A miss brings its whole line into L2, where the next slices of a short row find it.
+        """
+        first, last = self._k_of(target, tile)
+        last = min(last, self.plan.problem.k)
+        return (ceil_div(last, self._line_k) - ceil_div(first, self._line_k)) * self._line_k / (last - first)
+
     def _after_prefetch(self, target: Access, tile: int) -> tuple[int | None, float]:
         """The prefetch that covers some of this slice, and the share that it leaves."""
         if self._prefetched is None or target.buffer.channel != B:
             return None, 1.0
-        (number, ahead), tile_k = self._prefetched, self.plan.tiling.tile_k
-        first, last = int((tile + target.start) * tile_k), int((tile + target.end) * tile_k)
+        (number, ahead), (first, last) = self._prefetched, self._k_of(target, tile)
         shared = len(range(max(first, ahead.start), min(last, ahead.stop)))
         return number if shared else None, 1 - shared / (last - first)
 
     def _find_pattern(self, op: int, target: Access, misses: bool) -> Pattern:
-        plan, dram, l2, channel = self.plan, self.machine.dram, self.machine.l2, target.buffer.channel
-        operand, route = plan.operands[channel], plan.program.flow.effects[op].route
-        # A miss brings its whole line into L2, where the next tiles of a short row find it.
-        in_flight = plan.program.copies[target.buffer] * plan.tiling.tile_k * operand.element_bytes
-        missing = misses * (min(1.0, in_flight / LINE_BYTES) if operand.k_contiguous else 1.0)
-        stretch = self._stretch_bytes(target)
+        plan, dram, l2 = self.plan, self.machine.dram, self.machine.l2
+        route, stretch = plan.program.flow.effects[op].route, self._stretch_bytes(target)
         overhead = max(dram.segment_overhead_bytes / max(stretch, LINE_BYTES), _OUT_OF_ORDER * (1 - 1 / plan.tiles))
         return Pattern(
             l2_ns_per_byte=self.l2_ns_per_byte(op, target),
             dram_ns_per_byte=(1 + overhead) / dram.bandwidth_gb_s,
-            missing=missing,
-            latency_ns=l2.latency_ns + missing * (dram.latency_ns - l2.latency_ns) + l2.bulk_ns * (route is Route.BULK),
-            slowest_ns=missing * dram.spread_ns * log2(self._stretches(target, stretch)),
+            missing=float(misses),
+            latency_ns=(dram if misses else l2).latency_ns + l2.bulk_ns * (route is Route.BULK),
+            slowest_ns=misses * dram.spread_ns * log2(self._stretches(target, stretch)),
             from_l1=self._l2_share(op) < _STAYS_IN_L1,
             takes_l1=route is Route.REGISTERS,
+            in_order=route is Route.COPY,
         )
 
     def _line_bytes(self, target: Access) -> int:
@@ -108,7 +136,7 @@ class Loads:
         if route is Route.BULK or gathered_in_l1:
             return max(1.0, request_bytes / max(self._line_bytes(target), SECTOR_BYTES))
         # A copy that bypasses L1 fetches a sector for each lane, if its row starts in the middle of one.
-        halved = route is Route.COPY and lanes.size == lanes.alignment == VECTOR_BYTES < self._line_bytes(target)
+        halved = route is Route.COPY and lanes.size == lanes.alignment == VECTOR_BYTES and lanes.run > 1
         lanes = lanes._replace(alignment=SECTOR_BYTES) if halved else lanes
         paid = max(touched(lanes, SECTOR_BYTES) * SECTOR_BYTES, touched(lanes, LINE_BYTES) * request_bytes)
         return (1 + halved) * paid / (len(set(lanes.addresses)) * lanes.size)

@@ -1,8 +1,8 @@
 """The size of the code that ptxas makes for each piece of a GEMV's loop.
 
-But for the pieces of a bulk copy, the figures are a least-squares fit to the development suite's compiled kernels, as
+But for the pieces of a bulk copy, the figures follow least-squares fits to the development suites' compiled kernels, as
 `costs/compiled/` reads them. So they count half-rate pipes, and a warp's waits for its own instructions.
-benchmarks/fit_machine_code.py makes the fit again.
+benchmarks/fit_machine_code.py makes such a fit.
 """
 
 from pipelens.sim.costs.machine_code import Code
@@ -10,8 +10,8 @@ from pipelens.sim.costs.machine_code import Code
 LOOP = Code(18.4, 37)
 
 LOAD = Code(2.5, 6.5)
-COPY = Code(2.6, 4.2)
-COPY_GROUP = Code(5.7, 11)
+COPY = Code(3.5, 7.4)
+COPY_GROUP = Code(5.7, 4)
 """For each op of copies: finding its slot, and committing it."""
 STRIDED = Code(1.5, 0)
 """More, for each vector of B stored (K, N)."""
@@ -26,15 +26,17 @@ BYTE = Code(1.6, 2.9)
 GUARD_K = Code(2.7, 1.7)
 GUARDED_WORD = Code(0.67, 1.4)
 """Zeroing a register that a guarded read may leave alone."""
-STORE = Code(1, 6.1)
-FRAG = Code(1.9, 5.1)
+STORE = Code(1.5, 5.5)
+FRAG = Code(1.2, 4)
 
 MMA = Code(11, 7.8)
 MMA_STEP = Code(1.8, 16.6)
 MMA_FP8 = Code(2.2, 2)
 
-BULK = Code(12, 41)
+BULK = Code(8, 32)
 BULK_GUARD_K = Code(10, 22)
-BULK_LINE = Code(27, 30)
+BULK_LINE = Code(27, 35)
 """Finding a line. Its uniform instructions issue at half rate."""
 SKIPPED_LINE = Code(3, 0)
+AWAIT = Code(4, 32)
+"""Finding an mbarrier and its phase, testing it, and branching on the answer."""

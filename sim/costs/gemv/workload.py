@@ -1,10 +1,12 @@
 """A GEMV's plan as a Workload: one role, whose warpgroups all take the same actions."""
 
 from functools import cache
+from math import lcm
 
 from pipelens.sim.costs.gemv.actions import write_actions
 from pipelens.sim.costs.gemv.footprint import Footprint
 from pipelens.sim.costs.gemv.instructions import Costs
+from pipelens.sim.costs.gemv.loads import k_per_line
 from pipelens.sim.costs.launching import ALL_WARPS, SETTLING_STEPS, overlap_of
 from pipelens.sim.costs.occupancy import in_flight_bytes
 from pipelens.sim.engine.workload import Actions, Loop, Warps, Workload
@@ -37,8 +39,9 @@ def gemv_workload(footprint: Footprint, costs: Costs) -> Workload:
 
 
 def _loop(plan: Plan) -> Loop:
-    """A pipeline's timing repeats after as many steps as are in flight."""
+    """A pipeline's timing repeats after as many steps as are in flight, and its misses after those of a line."""
     period = plan.unroll if plan.unroll > 1 else max(1, len(plan.program.prologue) + _loads_first(plan.program))
+    period = lcm(period, ceil_div(k_per_line(plan), plan.tiling.tile_k))
     prefetches = any(isinstance(instruction, Prefetch) for step in plan.program.prologue for instruction in step)
     # The skipped steps are the middle ones, which must lie past what was prefetched.
     prefetched = 2 * ceil_div(plan.tiling.prefetch_k, plan.tiling.tile_k) * prefetches

@@ -15,7 +15,7 @@ from pipelens.sim.engine.actions import UNITS
 from pipelens.sim.engine.outcome import Outcome
 from pipelens.sim.gemv.ops import B
 from pipelens.sim.gemv.plan import LINE_BYTES
-from pipelens.sim.gemv.registers import register_limit, registers_per_thread
+from pipelens.sim.gemv.registers import likely_registers, register_limit
 from pipelens.sim.machine import Machine
 from pipelens.sim.pipeline.listing import describe
 from pipelens.sim.pipeline.program import Phase, Run
@@ -44,7 +44,7 @@ def explain(
     """
     plan, machine, per_block = footprint.plan, footprint.machine, 1e3 * footprint.blocks_per_sm
     (tally,), loads = outcome.tallies, Loads(footprint, costs)
-    registers = code.registers if code else registers_per_thread(plan)
+    registers = code.registers if code else likely_registers(plan)
     bound_by, bound_us = max(bounds_us(plan, machine).items(), key=lambda item: item[1])
     by_op = {
         name: {resource: busy / outcome.interval for resource, busy in demands.items() if busy}
