@@ -9,6 +9,7 @@ from pipelens.sim.gemv.builtin import direct, ring
 from pipelens.sim.gemv.ops import A, B
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.gemv.registers import blocks_that_fit, blocks_wanted, likely_registers, registers_per_thread
+from pipelens.sim.pipeline.program import Run
 from pipelens.sim.simulator import place, predict_us
 from support.machines import DRAM, GAP, H100, machine_with
 
@@ -82,3 +83,9 @@ def test_an_unrolled_loop_takes_the_registers_that_its_launch_bound_allows():
     assert blocks_that_fit(unrolled, likely_registers(unrolled) - registers_per_thread(unrolled)) == blocks_wanted(
         unrolled
     )
+
+
+def test_a_frag_of_a_takes_the_latency_of_lds_where_b_has_none():
+    plan = place(mixed(Op.LOAD_LDS, 1), Problem.of((1, 8, 4096)), H100).plan
+    runs = [each for each in plan.program.steady if isinstance(each, Run)]
+    assert sum(Costs(plan, H100).of(run).delay for run in runs) == H100.lds.latency_cycles

@@ -124,10 +124,12 @@ class Costs:
         operand = self.plan.operands[channel]
         size = operand.vector * operand.element_bytes
         reads = vectors * ceil_div(size, VECTOR_BYTES)
+        # Where both operands have frags, their latencies overlap, and B's stands for both.
+        through_lds = [buffer.channel for buffer in self.plan.program.copies if buffer.space is Space.LDS]
         return self._code(
             (reads, loop_code.FRAG),
             (vectors * self._zeroed_words(channel, size), loop_code.GUARDED_WORD),
-            delay=self.machine.lds.latency_cycles * (channel == B),
+            delay=self.machine.lds.latency_cycles * (channel == max(through_lds)),
             passes=reads * bank_passes(reading_lds(self.plan, channel), paired=True) * self._existing(channel),
         )
 
