@@ -77,7 +77,7 @@ def test_a_large_product_is_bound_by_its_arithmetic():
 
 @pytest.mark.parametrize(("m", "expected"), [(8, "LDS bandwidth"), (1, "DRAM bandwidth")])
 def test_the_bottleneck_is_what_a_faster_machine_would_gain_most_from(m, expected):
-    schedule, shape = ring(Tiling(16, 256, 512, tile_m=m), 8), (m, 132 * 16, 16384)
+    schedule, shape = ring(Tiling(16, 256, 512, tile_m=m), 9), (m, 132 * 16, 16384)
     machines = {"DRAM bandwidth": faster("dram", "bandwidth_gb_s"), "LDS bandwidth": faster("lds", "bytes_per_cycle")}
     assert min(machines, key=lambda cause: simulate(schedule, shape, machines[cause]).time_us) == expected
     result = simulate(schedule, shape)
