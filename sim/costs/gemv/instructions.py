@@ -51,6 +51,7 @@ class Costs:
         self.set_up = self._code((1, code.SET_UP), (plan.m_blocks > 1, code.M_BLOCKS))
         self.before_wait, self.loop = self._code((1, code.BEFORE_WAIT)), self._code((1, loop_code.LOOP))
         self.barrier = Cost(delay=self.sm.barrier_cycles + self.sm.barrier_cycles_per_warp * self.warps)
+        self.awaiting = self._code((1, loop_code.AWAIT))
         self._of_op: dict[int, Cost] = {}
 
     def _code(self, *parts: tuple[float, code.Code], delay: float = 0, passes: float = 0, share: float = 1) -> Cost:
@@ -123,10 +124,12 @@ class Costs:
         operand = self.plan.operands[channel]
         size = operand.vector * operand.element_bytes
         reads = vectors * ceil_div(size, VECTOR_BYTES)
+        # Where both operands have frags, their latencies overlap, and B's stands for both.
+        through_lds = [buffer.channel for buffer in self.plan.program.copies if buffer.space is Space.LDS]
         return self._code(
             (reads, loop_code.FRAG),
             (vectors * self._zeroed_words(channel, size), loop_code.GUARDED_WORD),
-            delay=self.machine.lds.latency_cycles * (channel == B),
+            delay=self.machine.lds.latency_cycles * (channel == max(through_lds)),
             passes=reads * bank_passes(reading_lds(self.plan, channel), paired=True) * self._existing(channel),
         )
 
