@@ -114,8 +114,9 @@ def _extend(outcomes: Sequence[Outcome], skipped: Sequence[int]) -> Outcome:
     def each_onward(first: Mapping[str, float], second: Mapping[str, float]) -> dict[str, float]:
         return {name: onward(first.get(name, 0), time) for name, time in second.items()}
 
-    # How a launch ends differs a little from run to run, and must not be multiplied; nor can DRAM's work overlap.
-    body = onward(short.interval - short.tail, long.interval - long.tail, long.dram_busy - short.dram_busy)
+    # How a launch ends differs a little from run to run, and must not be multiplied; nor can one unit's work overlap.
+    works = zip((short.dram_busy, *short.busy), (long.dram_busy, *long.busy), strict=True)
+    body = onward(short.interval - short.tail, long.interval - long.tail, max(more - less for less, more in works))
     tallies = [
         Tally(each_onward(first.phases, second.phases), each_onward(first.stalls, second.stalls))
         for first, second in zip(short.tallies, long.tallies, strict=True)
