@@ -157,26 +157,32 @@ def logit_error_ratio(ours: Any, original: Any) -> float:
 
 
 @lru_cache(maxsize=1)
-def prepared_step(name: str, variant: str, device: str, layers: int | None) -> Callable[[], object]:
-    """A variant's step. Each variant has a process of its own, so that all compile at once."""
+def built_model(name: str, variant: str, device: str, layers: int | None) -> Any:
+    """A variant's model. Each variant has a process of its own, so that all compile at once."""
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    case = CASES[name]
-    model = random_model(case.model, device, layers)
+    model = random_model(CASES[name].model, device, layers)
     if variant == PYTORCH:
         model = with_merged_weights(model)
     else:
-        model = accelerate(model, batch_sizes=(case.batch,), quiet=True, **OPTIONS[variant])
+        model = accelerate(model, batch_sizes=(CASES[name].batch,), quiet=True, **OPTIONS[variant])
     torch.cuda.empty_cache()
-    if not case.compiled and device == "cuda":  # cuDNN plans its attention once for each length, which takes long.
+    return model
+
+
+@lru_cache(maxsize=1)
+def prepared_step(name: str, *which: Any) -> Callable[[], object]:
+    model, case = built_model(name, *which), CASES[name]
+    if not case.compiled and model.device.type == "cuda":  # cuDNN takes long to plan its attention for each new length.
         rehearsal = step_of(model, case)
         for _ in range(ROUNDS + 1):
             microseconds(rehearsal)
     return step_of(model, case)
 
 
-def prepare(*which: Any) -> None:
-    prepared_step(*which)
+def keep(make: Callable[..., object], *which: Any) -> None:
+    """Make something that stays in its process."""
+    make(*which)
 
 
 def time_step(*which: Any) -> float:
@@ -200,8 +206,12 @@ def compare_speeds(name: str, targets: dict[str, float], given: argparse.Namespa
     which = {variant: (name, variant, given.device, given.layers) for variant in (PYTORCH, *targets)}
     with ExitStack() as stack:
         workers = {variant: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for variant in which}
-        for preparing in [worker.submit(prepare, *which[variant]) for variant, worker in workers.items()]:
-            preparing.result()
+        pending = [worker.submit(keep, object) for worker in workers.values()]  # This starts the processes.
+        for variant, worker in workers.items():  # One at a time, since building takes more memory than the model.
+            worker.submit(keep, built_model, *which[variant]).result()
+            pending.append(worker.submit(keep, prepared_step, *which[variant]))
+        for future in pending:
+            future.result()
         times = take_turns({each: partial(worker.submit, time_step, *which[each]) for each, worker in workers.items()})
         print(f"{name}, {PYTORCH}: {times[PYTORCH]:.0f} us")
         speeds = {variant: times[PYTORCH] / times[variant] for variant in targets}
