@@ -1,7 +1,7 @@
 """How well `pipelens.triton.matmul_model` ranks the 128 configurations of examples/triton_matmul.py.
 
     python benchmarks/triton_ranking.py triton.json --measure   # needs a GPU, Triton, and the gpu extra
-    python benchmarks/triton_ranking.py triton.json             # scores the saved times again, with none of them
+    python benchmarks/triton_ranking.py benchmarks/triton-h100.json   # scores saved times, with none of them
 
 The targets, on an H100: a mean error of 12%; 93% of the best speed for the top pick, and 98% for the best of the top
 five; and 5 s of CPU time to rank one shape's configurations.

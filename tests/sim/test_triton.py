@@ -13,6 +13,7 @@ from math import inf
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from msgspec import structs
 
@@ -284,6 +285,15 @@ def test_the_benchmark_scores_a_ranking_as_worked_out_on_paper(benchmark_script)
     lines = [line.split() for line in script.report(saved, [score], "h100").splitlines()]
     assert ["mean", "78.6%", "50.0%", "80.0%", "100.0%"] in lines
     assert ["saved", "2.0", "s"] in lines  # Two configurations of 1.125 s, less the ranking.
+
+
+def test_the_ranking_of_a_recorded_shape_is_as_good_as_published(benchmark_script):
+    file = EXAMPLES.parent / "benchmarks" / "triton-h100.json"
+    saved = msgspec.json.decode(file.read_bytes(), type=benchmark_script.Saved)
+    saved.shapes, saved.configs = saved.shapes[:1], saved.configs[::2]
+    (score,) = benchmark_script.score_model(saved, saved.header.machine())
+    assert score.error < 0.08
+    assert score.best_of_top > 0.98
 
 
 @pytest.mark.gpu
