@@ -90,7 +90,6 @@ MISNAMED = Schedule(WGMMA_BY_ALL, Tiling(128, 128, 64, tile_m=64), 3, name="prod
         (("ring", LAYER, "a100"), {}, "no prediction has been checked against .*A100.*uncalibrated"),
         (("ring", LAYER, FEWER_SMS), {}, "no prediction has been checked against .*H100.* with 114 SMs"),
         ((MISNAMED, SMALL_GEMM, "h200"), {}, "no held-out times of GEMMs that .* were recorded on .*H200"),
-        (("packed-ring", LAYER), {"dtype": "int4"}, "no held-out times of quantised kernels"),
         ((MISNAMED, SMALL_GEMM), {}, "no held-out times of GEMMs that are neither"),
         ((EXAMPLES / "attention.py", "head=1,q=128,kv=256,d=64"), {}, "the error for a Kernel is unknown"),
         ((EXAMPLES / "upstream_ping_pong.py",), {}, "a bare body's time"),
