@@ -7,7 +7,15 @@ from pipelens.sim.gemv.builtin import packed_direct, packed_folded, packed_ring,
 from pipelens.sim.gemv.packing import CODE_TYPES
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.gemv.schedule import GEMV_ROWS, Schedule, Tiling
-from pipelens.sim.kernel.layout import FOLDS, MMA_COLUMNS, MMA_ROWS, PACKED_K, WGMMA_MOST_COLUMNS, WGMMA_ROWS
+from pipelens.sim.kernel.layout import (
+    FOLDS,
+    MMA_COLUMNS,
+    MMA_ROWS,
+    PACKED_K,
+    WGMMA_MOST_COLUMNS,
+    WGMMA_ROWS,
+    folded_rows,
+)
 from pipelens.sim.kernel.plan import STAGING_BYTES
 from pipelens.sim.kernel.tensor import BITS, ceil_div
 from pipelens.sim.machine import Machine
@@ -54,14 +62,9 @@ def _filled(m: int, most: int) -> int:
     return ceil_div(m, ceil_div(m, most) * MMA_COLUMNS) * MMA_COLUMNS
 
 
-def _folded_rows(m: int) -> int:
-    """The least folded tile_m that covers M, or else the largest."""
-    return min((rows for rows in FOLDS if rows >= m), default=max(FOLDS))
-
-
 def _folded(problem: Problem) -> Iterator[Schedule]:
     """Blocks of one strip, or of a gate's pair. More warps hide the latency better than more depth does."""
-    strips, tile_m = 2 if problem.fused.gate else 1, _folded_rows(problem.m)
+    strips, tile_m = 2 if problem.fused.gate else 1, folded_rows(problem.m)
     for warps, kilobytes in _FOLDED_SHAPES:
         if groups := 4 * kilobytes // BITS[CODE_TYPES[problem.b_dtype]]:
             tile_k = PACKED_K * groups * warps // strips
@@ -123,7 +126,7 @@ def packed_tilings(tiling: Tiling, problem: Problem) -> Iterator[dict[str, int]]
     """Changes to try on a user's tiling. Its threads stay, and a folded one stays folded."""
     heights, lengths = {tiling.tile_m, _filled(problem.m, WGMMA_MOST_COLUMNS)}, [128, 256, 512, 1024]
     if tiling.tile_m in FOLDS:
-        heights, lengths = {_folded_rows(problem.m)}, [*lengths, 2048, 4096]
+        heights, lengths = {folded_rows(problem.m)}, [*lengths, 2048, 4096]
     for tile_m, rows, tile_k, split in product(heights, (16, 32, 64, 128), lengths, (1, 2)):
         if split == 1 or not tiling.persistent:
             yield {"tile_m": tile_m, "rows": rows, "tile_k": tile_k, "split_k": split}

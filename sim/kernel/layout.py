@@ -80,6 +80,11 @@ class Layout:
         return ceil_div(tensor.elements(self.part) * _FMA_LANES_OF_A_ROW, self.unit_threads)
 
 
+def folded_rows(m: int) -> int:
+    """The least folded tile that covers so many rows, or else the largest."""
+    return min((rows for rows in FOLDS if rows >= m), default=max(FOLDS))
+
+
 def lay_out(kernel: Kernel, tile: Sizes, warp_threads: int = WARP) -> dict[Role, Layout]:
     """Each role's layout, or an error that names a product which its warps cannot share."""
     return {

@@ -89,6 +89,11 @@ class KernelPlan:
         """In the loop of one job."""
         return self.grid.iterations * self.kernel.flow.tiles_per_iteration
 
+    @property
+    def is_folded(self) -> bool:
+        """Whether any role folds several stretches of a factor's few rows into the columns of an MMA."""
+        return any(layout.folds > 1 for layout in self.layouts.values())
+
     def layout_of(self, op: int) -> Layout:
         """That of the role which runs an op."""
         return self.layouts[self.kernel.role_of(op)]
@@ -176,8 +181,8 @@ class KernelPlan:
     @property
     def blocks_wanted(self) -> int:
         """The blocks that an SM's LDS and registers should hold, which is the kernel's launch bound."""
-        is_folded = any(layout.folds > 1 for layout in self.layouts.values())
-        registers = _rounded(self.registers.at_launch, GRANULE) if is_folded else self.registers.at_launch + SLACK
+        at_launch = self.registers.at_launch
+        registers = _rounded(at_launch, GRANULE) if self.is_folded else at_launch + SLACK
         by_registers = self.card.registers.total // (registers * self.kernel.threads)
         by_lds = (self.card.lds_per_block + _RESERVED_BYTES) // (self.lds_bytes + _RESERVED_BYTES)
         return max(1, min(by_registers, by_lds))

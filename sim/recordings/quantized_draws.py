@@ -7,7 +7,7 @@ from pipelens.sim.gemv.builtin import packed_direct, packed_folded, packed_ring,
 from pipelens.sim.gemv.packing import Packing
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.gemv.schedule import Schedule, Tiling
-from pipelens.sim.kernel.layout import FOLDS, MMA_COLUMNS, MMA_ROWS, PACKED_K, WGMMA_ROWS
+from pipelens.sim.kernel.layout import MMA_COLUMNS, MMA_ROWS, PACKED_K, WGMMA_ROWS, folded_rows
 from pipelens.sim.pipeline.ops import WARP, WARPGROUP_WARPS
 from pipelens.sim.recordings.gemm_draws import LAUNCHES, Layer, draw_fitting
 
@@ -51,7 +51,7 @@ def _draw_folded(rng: Random, problem: Problem) -> Schedule:
         MMA_ROWS * across,
         WARP * across * along,
         PACKED_K * along * rng.choice((1, 1, 2)),
-        tile_m=min((rows for rows in FOLDS if rows >= problem.m), default=max(FOLDS)),
+        tile_m=folded_rows(problem.m),
         split_k=rng.choice((1, 1, 1, 1, 2)),
     )
     return packed_folded(tiling, rng.choice((1, 2, 2, 3, 4)))

@@ -79,7 +79,7 @@ class KernelFootprint:
     def _registers(self) -> int:
         """Of a thread. ptxas gives loads of quantised weights all the room that the launch bound leaves them."""
         plan, (planned, by_role) = self.plan, self.plan.registers
-        if not plan.kernel.packed or set(by_role) != {planned} or any(each.folds > 1 for each in plan.layouts.values()):
+        if not plan.kernel.packed or set(by_role) != {planned} or plan.is_folded:
             return planned
         is_direct = any(effect.route is Route.REGISTERS for effect in self.program.flow.effects)
         return planned + SLACK if is_direct else planned - _UNUSED_BESIDE_RINGS

@@ -49,7 +49,7 @@ def kernel_workload(costs: KernelCosts) -> Workload:
 
 def _in_step(footprint: KernelFootprint) -> bool:
     """Nothing in a folded kernel's loop holds its warps together."""
-    return footprint.iterations == 1 or all(layout.folds == 1 for layout in footprint.plan.layouts.values())
+    return footprint.iterations == 1 or not footprint.plan.is_folded
 
 
 def _loop(block: BlockProgram, iterations: int) -> Loop:
