@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import cycle
 from random import Random
+from typing import NamedTuple
 
 from pipelens.sim.gemv import families
 from pipelens.sim.gemv.builtin import direct, ping_pong, ring, single_buffer
@@ -46,10 +48,12 @@ SUITES = (
     "bodies-development",
     "held-out",
     "tuning",
+    "tuning-development",
     *GEMM_SUITES,
     QUANTIZED_SUITE,
     QUANTIZED_DEVELOPMENT,
     QUANTIZED_HELD_OUT,
+    "mixed-development",
     "mixed-held-out",
 )
 _OPEN_TO_SCHEDULES = ("ten", "compare", "gemm", "gemm-compare", QUANTIZED_SUITE)
@@ -82,6 +86,19 @@ OTHER_SHAPES = (
 LEAST_FP8_BYTES = 32_000_000
 """The speed of fp8 is judged on weights of this size or more."""
 _TUNING_CANDIDATES = 64
+_FEW_CANDIDATES = 24
+
+
+class _Mix(NamedTuple):
+    """How many cases of each kind a mixed suite has."""
+
+    gemvs: int
+    random_bodies: int
+    gemms: int
+    quantized: int
+
+
+_MIX_FOR_DEVELOPMENT, _MIX_HELD_OUT = _Mix(100, 400, 240, 288), _Mix(140, 105, 95, 80)
 
 
 def trials_of(suite: str, shapes: Sequence[Shape] = (), schedules: Sequence[Schedule] = ()) -> list[Trial]:
@@ -120,8 +137,14 @@ def trials_of(suite: str, shapes: Sequence[Shape] = (), schedules: Sequence[Sche
             return draw_trials(f"held-out {HELD_OUT_SEED}", 400, _held_out_weights())
         case "bodies-development":
             return draw_trials("bodies for development", 400, _development_weights(), [RANDOM_BODIES])
+        case "mixed-development":
+            return _mixed_trials("mixed development", _MIX_FOR_DEVELOPMENT, *_mixed_development_shapes())
         case "mixed-held-out":
-            return _mixed_trials()
+            return _mixed_trials(f"mixed {MIXED_SEED}", _MIX_HELD_OUT, *_mixed_held_out_shapes())
+        case "tuning-development":
+            return [
+                trial for problem in _tuning_development_problems() for trial in _candidates(problem, _FEW_CANDIDATES)
+            ]
     return [trial for problem in (problems if shapes else _tuning_problems()) for trial in _candidates(problem)]
 
 
@@ -151,27 +174,53 @@ def _held_out_weights() -> list[Weights]:
     return draw_weights(f"held-out {HELD_OUT_SEED}", 130, _taken(_development_weights()))
 
 
-def _mixed_shapes() -> tuple[list[Weights], list[Layer]]:
-    """For GEMVs, and for the other kernels. No other suite has them."""
-    seed, taken = f"mixed {MIXED_SEED}", _taken(_development_weights(), _held_out_weights(), _tuning_weights())
+def _mixed_shapes(seed: str, taken: set[tuple[int, int]]) -> tuple[list[Weights], list[Layer]]:
+    """For GEMVs, and for the other kernels. They are not `taken`, and no suite of one kind has them."""
+    taken = taken | _taken(_development_weights(), _held_out_weights(), _tuning_development_weights())
     taken |= {*layers_in_use(), *development_layers(), *held_out_layers()}
     return draw_weights(seed, 100, taken), draw_layers(seed, 80, taken, (6e6, 3e8))
 
 
-def _mixed_trials() -> list[Trial]:
-    """Kernels of every kind. A quarter are random bodies."""
-    seed, (pool, layers) = f"mixed {MIXED_SEED}", _mixed_shapes()
+def _mixed_development_shapes() -> tuple[list[Weights], list[Layer]]:
+    return _mixed_shapes("mixed development", set())
+
+
+def _mixed_held_out_shapes() -> tuple[list[Weights], list[Layer]]:
+    pool, layers = _mixed_development_shapes()
+    return _mixed_shapes(f"mixed {MIXED_SEED}", {*_taken(pool, _tuning_weights()), *layers})
+
+
+def _mixed_trials(seed: str, mix: _Mix, pool: list[Weights], layers: list[Layer]) -> list[Trial]:
+    """Kernels of every kind."""
     return [
-        *draw_trials(seed, 140, pool),
-        *draw_trials(f"{seed}, bodies", 105, pool, [RANDOM_BODIES]),
-        *random_gemm_trials(seed, layers, 95),
-        *random_quantized_trials(f"{seed}, quantised", layers, 80),
+        *draw_trials(seed, mix.gemvs, pool),
+        *draw_trials(f"{seed}, bodies", mix.random_bodies, pool, [RANDOM_BODIES]),
+        *random_gemm_trials(seed, layers, mix.gemms),
+        *random_quantized_trials(f"{seed}, quantised", layers, mix.quantized),
     ]
 
 
+def _draw_tuning_weights(seed: str, count: int, *taken: list[Weights]) -> list[Weights]:
+    others = _taken(_development_weights(), _held_out_weights(), *taken)
+    return draw_weights(seed, count, others, sizes=(4e6, 3e8), lengths=(2048, 16_000), dtypes=("bf16",))
+
+
+def _tuning_development_weights() -> list[Weights]:
+    return _draw_tuning_weights("tuning development", 48)
+
+
+def _tuning_development_problems() -> list[Problem]:
+    """They take turns at the rows of A, B's layout and PDL."""
+    kinds = cycle(((1, True), (1, True), (4, True), (1, True), (1, False), (8, True), (1, True)))
+    levels = cycle((PDLLevel.OFF, PDLLevel.OFF, PDLLevel.ON))
+    turns = zip(_tuning_development_weights(), kinds, levels, strict=False)
+    return [Problem(m, w.n, w.k, transpose_b=layout, pdl_level=level) for w, (m, layout), level in turns]
+
+
 def _tuning_weights() -> list[Weights]:
-    taken = _taken(_development_weights(), _held_out_weights())
-    return draw_weights(f"tuning {TUNING_SEED}", 10, taken, sizes=(4e6, 3e8), lengths=(2048, 16_000), dtypes=("bf16",))
+    return _draw_tuning_weights(
+        f"tuning {TUNING_SEED}", 10, _tuning_development_weights(), _mixed_development_shapes()[0]
+    )
 
 
 def _tuning_problems() -> list[Problem]:
@@ -180,7 +229,7 @@ def _tuning_problems() -> list[Problem]:
     return [Problem(m, w.n, w.k, transpose_b=layout) for w, (m, layout) in zip(pool, kinds, strict=True)]
 
 
-def _candidates(problem: Problem) -> list[Trial]:
+def _candidates(problem: Problem, count: int = _TUNING_CANDIDATES) -> list[Trial]:
     """All that `gemv_gpu` chooses from, and a seeded sample of the rest of what `tune` ranks."""
     machine, found = reference_machine(), dict[str, Trial]()
     fastest, rest = families.fastest(problem, machine), families.everything(problem, machine)
@@ -191,4 +240,6 @@ def _candidates(problem: Problem) -> list[Trial]:
         except ValueError:
             continue
         found.setdefault(fingerprint(schedule, problem), Trial(schedule.name, schedule, problem))
-    return list(found.values())[: max(_TUNING_CANDIDATES, len(fastest) + _TUNING_CANDIDATES // 2)]
+        if len(found) >= max(count, len(fastest) + count // 2):
+            break
+    return list(found.values())
