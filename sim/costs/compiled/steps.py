@@ -66,7 +66,7 @@ def _shares_of_warps(code: tuple[Instruction, ...], matches: dict[int, Match], c
     """The share of a block's warps that run each instruction. Those with nothing to copy branch over the copy."""
     shares = [1.0] * len(code)
     for number, branch in enumerate(code):
-        if branch.target is None or not number < branch.target <= len(code):
+        if branch.target is None or not number < branch.target < len(code):
             continue
         skipped = range(number + 1, branch.target)
         copies = (
