@@ -29,6 +29,12 @@ extern "C" __global__ void __launch_bounds__(256, 4) bare_read(const Probe p) {
   if (folded & p.zero) *p.out = folded;
 }
 
+// Drops `size` vectors from L2 without writing them back, which leaves their contents undefined.
+extern "C" __global__ void discard(const Probe p) {
+  u64 line = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (8 * line < p.size) asm volatile("discard.global.L2 [%0], 128;" ::"l"(p.data + 8 * line) : "memory");
+}
+
 // A block asks for LOADS vectors a thread, waits for them all, and asks again. Each batch is made of segments, one from
 // each of several lines, and the next batch continues those lines, or with REPEAT is the same.
 template <int LOADS, bool STREAM> INLINE void read_in_rounds(const Probe& p) {

@@ -17,7 +17,7 @@ from pipelens.gpu.runtime.operands import Operands
 from pipelens.reference.bound import check_output
 from pipelens.reference.dtypes import DTYPES, round_to
 from pipelens.reference.quantized import QuantizedWeights
-from pipelens.sim.gemv.plan import ceil_div
+from pipelens.sim.gemv.plan import LINE_BYTES, ceil_div
 from pipelens.sim.gemv.problem import Problem
 from pipelens.sim.recordings.gemm_suites import is_heavy
 
@@ -32,6 +32,8 @@ _PERIOD = 1_000_003
 _SAMPLED = 24
 """Rows and columns of C."""
 _NAN_BYTE = 0xFF
+_SCRATCH_L2S = 3
+"""How many times L2's size it takes to push everything else out."""
 
 
 def time_replays(ctx: DeviceContext, replay: Callable[[], None], launches: int, replays: int = REPLAYS) -> list[float]:
@@ -110,11 +112,25 @@ class Workbench:
 
         Each half of L2 keeps a copy for its own SMs, so the passes differ in which SM reads a line.
         """
+        self._empty_l2(out)
         vectors = ceil_div(size, 16)
         for threads in range(96, 512, 32):
             blocks = ceil_div(vectors, 4 * threads)
             read = probe(self.ctx, "kept_rounds_4", blocks, threads, out=out, data=data, vectors=vectors, rounds=1)
             read(self.ctx.stream)
+
+    def _empty_l2(self, out: int) -> None:
+        """L2 drops what streaming loads have touched before anything else, even lines that no one will read again.
+
+        So earlier kernels' lines are pushed out by a scratch array, which is then discarded.
+        """
+        device = device_of(self.ctx)
+        size = _SCRATCH_L2S * device.attribute("L2_CACHE_SIZE")
+        scratch = self.ctx.empty((size,), np.uint8)
+        data, blocks = device_view(scratch).pointer, ceil_div(size, LINE_BYTES * 256)
+        device.fill(data, 0, size, self.ctx.stream)
+        probe(self.ctx, "discard", blocks, 256, out=out, data=data, vectors=size // 16)(self.ctx.stream)
+        self.ctx.synchronize()
 
     def poison_output(self, problem: Problem) -> None:
         """Fill the C of the problem's rotation with NaN."""

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -36,3 +38,11 @@ def test_a_kernel_is_measured_with_its_phases(ctx):
     assert len(measurement.times_us) == 9
     assert list(measurement.spans.phases_us) == ["prologue", "steady state", "epilogue", "reduction"]
     assert 0 < sum(measurement.spans.phases_us.values()) < measurement.spans.time_us
+
+
+@pytest.mark.gpu
+def test_emptying_l2_for_weights_that_stay_there_leaves_the_operands_whole(ctx):
+    """`measure` checks the product, and would refuse one whose operands had been discarded."""
+    bench = Workbench(ctx)
+    for problem in (replace(SMALL, weights_in_l2=True), SMALL):
+        assert len(measure(bench, ring(), problem).times_us) == 9
