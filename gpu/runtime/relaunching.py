@@ -70,17 +70,13 @@ class RepeatedCall:
 def packer(device: "Device", plan: AnyPlan, operands: Operands) -> Callable[[Sequence[int]], list[bytes]]:
     """What gives a kernel's parameters for the six addresses. All that does not depend on them is packed now."""
     size, pack = _THREE_ADDRESSES.size, _THREE_ADDRESSES.pack
-    has_maps = isinstance(plan, GemmPlan) and takes_maps(plan)
-    if isinstance(plan, GemmPlan):
-        maps_of_a, maps_of_b, maps_of_c = maps_by_address(device, plan, operands)
-        rest_of_product = gemm_fields(plan, operands)[size:]
-    else:
-        rest_of_product = operands.arguments(plan)[size:]
+    maps = maps_by_address(device, plan, operands) if isinstance(plan, GemmPlan) and takes_maps(plan) else None
+    rest_of_product = (gemm_fields(plan, operands) if isinstance(plan, GemmPlan) else operands.arguments(plan))[size:]
     rest_of_fusion = operands.fusion_arguments()[size:] if operands.fusion else None
 
     def parameters_at(addresses: Sequence[int]) -> list[bytes]:
         c, a, b, bias, residual, norm_weight = addresses
-        parameters = [maps_of_a(a) + maps_of_b(b) + maps_of_c(c)] if has_maps else []
+        parameters = [maps[0](a) + maps[1](b) + maps[2](c)] if maps else []
         parameters.append(pack(c, a, b) + rest_of_product)
         if rest_of_fusion is not None:
             parameters.append(pack(bias, residual, norm_weight) + rest_of_fusion)
