@@ -99,8 +99,7 @@ def test_on_the_mi355x_two_buffers_beat_one():
     assert (single.lds_bytes, ping_pong.lds_bytes) == (2 * 256 * 64 * 2, 4 * 256 * 64 * 2)
 
 
-def test_taking_turns_shortens_the_simulated_attention(tmp_path):
-    lines = (EXAMPLES / "attention_turns.py").read_text(encoding="utf-8").splitlines(keepends=True)
-    free = tmp_path / "free.py"
-    free.write_text("".join(line for line in lines if not re.search(r"b\.(wait_for|arrive)", line)), encoding="utf-8")
-    assert simulate(free).time_us > 1.05 * simulate(example("attention_turns")).time_us
+def test_taking_turns_hides_the_softmax_behind_the_products():
+    pressure = simulate(example("attention_turns")).pressure
+    assert pressure["tensor cores"] > 0.85
+    assert pressure["tensor cores"] + pressure["SFU"] > 1.2, "they would not fit one after the other"

@@ -1,8 +1,7 @@
 """The size of the code that ptxas makes for each piece of a kernel. A GEMV's loop has its own, in `gemv/loop_code.py`.
 
-Most figures are a least-squares fit to the instructions and stall counts of the development suite's kernels. Those of
-the reduction were read from their disassembly. COPY_GROUP adds the cost of half-rate instructions, as the development
-recording showed it.
+The figures were read from the disassembly of the development suites' kernels, and then fitted to their recorded times.
+So they also stand for half-rate pipes, and for a warp's waits for its own instructions.
 """
 
 from typing import NamedTuple
@@ -17,34 +16,36 @@ class Code(NamedTuple):
     """The stall counts that ptxas writes into it: how long a lone warp takes."""
 
 
-SET_UP = Code(26, 70)
-M_BLOCKS = Code(24, 97)
+SET_UP = Code(15, 110)
+M_BLOCKS = Code(25, 110)
 """Dividing the block's number, to find its rows of A."""
-BEFORE_WAIT = Code(27, 57)
+BEFORE_WAIT = Code(25, 74)
 """The addresses that are worked out before the PDL wait."""
-LOOP = Code(13, 29)
+KERNEL_SET_UP = Code(29, 290)
+"""All that a Kernel's warp runs before its loop."""
+LOOP = Code(11, 50)
 
 LOAD = Code(1.8, 5.5)
-COPY = Code(3.3, 4.1)
-COPY_GROUP = Code(8.2, 13)
+COPY = Code(5.3, 3.0)
+COPY_GROUP = Code(12, 17)
 """For each op of copies: finding its slot, and committing it."""
-STORE = Code(1.5, 1.9)
-FRAG = Code(1.6, 3.2)
+STORE = Code(1.4, 1.9)
+FRAG = Code(2.1, 4.6)
 
-WGMMA_SLOTS = Code(0, 130)
-"""For each group of wgmmas: finding its slots and phase in rings of any length. This one was settled on timed GEMMs."""
+WGMMA_SLOTS = Code(0, 93)
+"""For each group of wgmmas: finding its slots and phase in rings of any length."""
 
-FMA = Code(1.08, 1.13)
-WIDEN = {"fp32": Code(0, 0), "bf16": Code(1, 1.2), "fp16": Code(1, 1.9), "fp8": Code(1.85, 2.6)}
+FMA = Code(1.4, 1.2)
+WIDEN = {"fp32": Code(0, 0), "bf16": Code(0.7, 1.6), "fp16": Code(0.61, 2.2), "fp8": Code(1.6, 2.7)}
 """Turning an element into fp32."""
 
-FINISH = Code(8, 16)
-SHUFFLE = Code(2, 2)
-PARTIAL_SUM = Code(2, 5)
+FINISH = Code(7.3, 20)
+SHUFFLE = Code(2.3, 4.4)
+PARTIAL_SUM = Code(2.4, 5.0)
 """Putting a warp's sum into LDS."""
-PART = Code(1.7, 3.9)
+PART = Code(2.0, 5.4)
 """Reading it back, and adding it."""
-OUTPUT = Code(13, 22)
-OUTPUT_OF_PARTS = Code(23, 54)
+OUTPUT = Code(14, 27)
+OUTPUT_OF_PARTS = Code(20, 46)
 CLUSTER = Code(36, 0)
 """Sending a sum to the cluster's first block. The machine file has the time that this takes."""

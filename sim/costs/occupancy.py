@@ -7,6 +7,8 @@ from pipelens.sim.machine import Machine
 
 _CARVING_BYTES = 33 * 1024
 _LINE_BYTES = 128
+_INTO_REGISTERS = 0.77
+"""Of what an SM's copies can have outstanding, the share that its loads into registers reach."""
 
 
 class Occupancy(NamedTuple):
@@ -37,5 +39,5 @@ def occupancy(machine: Machine, threads: int, lds_bytes: int, by_registers: int,
 
 
 def in_flight_bytes(machine: Machine, l1_bytes: int) -> int:
-    """What an SM can have outstanding. Each request, but for a bulk copy's, holds a line of L1."""
-    return max(_LINE_BYTES, min(machine.l2.sm_in_flight_bytes, l1_bytes))
+    """What an SM's loads into registers can have outstanding. Each request holds a line of L1."""
+    return max(_LINE_BYTES, round(_INTO_REGISTERS * min(machine.l2.sm_in_flight_bytes, l1_bytes)))

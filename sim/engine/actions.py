@@ -63,6 +63,10 @@ class Pattern(NamedTuple):
     """Whether it keeps its place among the warp's loads that take L1, as a cp.async does. L1 answers them in order."""
     cause: str = ""
     """What a warpgroup that stalls for it is said to wait for, if not the memory that it comes from."""
+    first_wave_ns: float = 0.0
+    """How much longer it takes the first blocks on an SM, for which it may have left L2."""
+    queueing: float = 1.0
+    """How many times the machine's `dram.queue_ns` it waits under load."""
 
 
 class Turn(NamedTuple):

@@ -25,7 +25,7 @@ class Grid:
         """The blocks that have yet to end."""
         self.unreleased = self.running * workload.warpgroups
         """The warpgroups that have yet to let the next launch start."""
-        self.released, self.visible = env.event(), env.event()
+        self.released, self.ended, self.visible = env.event(), env.event(), env.event()
         self.may_read = previous.visible if previous else env.event()
         self.first_load: float | None = None
         self.end = 0.0
@@ -37,7 +37,7 @@ class Peers(NamedTuple):
     drift: float
     """How far ahead of it those may have drifted."""
     opening: float
-    """How long after the grid's first load its SM may have to wait for its own first loads."""
+    """How long after the grid's first load the first loads of all its blocks have landed."""
 
 
 @dataclass

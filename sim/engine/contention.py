@@ -34,7 +34,7 @@ def mean_queues(workload: Workload, skipped_steps: int, groups: Groups) -> list[
     tally = run_launches(workload, skipped_steps, wave, queues, alone=True).tallies[role]
     waiting = sum(tally.stalls[cause] for cause in (*workload.units, BARRIER, PREVIOUS_KERNEL))
     life = (sum(tally.phases.values()) - waiting) / wave[0][1]
-    refill = workload.machine.launch.refill_ns * (workload.blocks_per_sm > workload.resident)
+    refill = workload.refill_ns * (workload.blocks_per_sm > workload.resident)
     away = max(0.0, life + refill - sum(own))
     for others in range(1, users):
         stays = [each_user * busy * (1 + queue) for busy, queue in zip(own, queues, strict=True)]

@@ -1,7 +1,7 @@
 """Launches of a workload, with a dispatcher process for each SM."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, cycle, takewhile
+from itertools import cycle, takewhile
 from math import ceil
 
 import simpy
@@ -70,23 +70,22 @@ class _Stream:
             for _ in range(2 if 2 * workload.blocks <= workload.sms else 1)
         ]
         self.starting = workload.warps * self.launch.warp_ns
-        self.refill = self.launch.cluster_refill_ns if workload.cluster > 1 else self.launch.refill_ns
+        self.refill = workload.refill_ns
         self.per_block = self.launch.block_ns if workload.overlap is Overlap.NEVER else self.launch.pdl_block_ns
-        self.openings = self._openings()
+        self.opening = self._opening()
 
-    def _openings(self) -> list[float]:
-        """When each SM's first loads land. All ask at once, and DRAM may serve the busiest last.
+    def _opening(self) -> float:
+        """How long DRAM takes over the loads that all SMs ask for at once as they start.
 
         With more waves this does not show, since the SMs that were served first take over its blocks.
         """
         workload, dram = self.workload, self.workload.machine.dram
         if workload.blocks_per_sm > workload.resident:
-            return [0.0] * len(self.chips[0])
+            return 0.0
         roles = zip(workload.roles, workload.actions(self.skipped_steps, 1), strict=True)
         each = sum(role.warpgroups * _opening_dram_ns(actions) for role, actions in roles)
         most = self.memory.capacity / dram.bandwidth_gb_s
-        services = [sm.weight * min(each * sm.together, most) for sm in self.chips[0]]
-        return [dram.latency_ns + service for service in accumulate(reversed(services))][::-1]
+        return dram.latency_ns + sum(sm.weight * min(each * sm.together, most) for sm in self.chips[0])
 
     def run(self, launches: int, log: bool) -> list[Grid]:
         grids: list[Grid] = []
@@ -119,10 +118,10 @@ class _Stream:
             self.env.process(self.live(block, start))
 
     def peers(self, grid: Grid, place: int, number: int) -> Peers:
-        """After the first wave the SMs have drifted apart, and others keep DRAM busy while this one changes blocks."""
+        """After the first wave the SMs have drifted apart, so others load while this one changes blocks."""
         drifted = grid.sms[place].weight > 1 and number >= self.workload.resident
         drift = self.refill + 2 * self.workload.machine.dram.latency_ns if drifted else 0.0
-        return Peers(drift, self.openings[place])
+        return Peers(drift, self.opening)
 
     def live(self, block: Block, start: float) -> Process:
         """Run a block's warpgroups to their end, and then free its seat."""
@@ -136,7 +135,8 @@ class _Stream:
         grid.running -= 1
         if not grid.running:
             self.show_after(grid.end + self.launch.pdl_gap_ns - self.env.now, grid.visible)
-        yield self.env.timeout(end + self.refill - self.env.now)
+            self.show_after(grid.end - self.env.now, grid.ended)
+        yield grid.ended if self.workload.ends_at_once else self.env.timeout(end + self.refill - self.env.now)
         sm.seats.put(block.seat)
 
     def warpgroups(self, block: Block, start: float) -> Iterator[tuple[Warpgroup, Sequence[Action]]]:

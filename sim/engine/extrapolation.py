@@ -6,7 +6,7 @@ from math import ceil
 from pipelens.sim.engine.contention import mean_queues
 from pipelens.sim.engine.dispatch import Groups, launches_for, run_launches
 from pipelens.sim.engine.outcome import PREVIOUS_KERNEL, Outcome, Tally
-from pipelens.sim.engine.workload import Overlap, Workload
+from pipelens.sim.engine.workload import Workload
 
 _DETAIL = ((4, 8), (4, 4), (3, 4), (2, 4), (3, 1), (2, 1), (1, 1))
 """The least waves and the SMs to simulate, from the most faithful to the cheapest."""
@@ -17,7 +17,7 @@ _BUDGET = 6000
 def sm_groups(workload: Workload, skipped_waves: int = 0) -> Groups:
     """Blocks go round the SMs, so there are two kinds of SM: those that get one block more, and the others."""
     sms, total, resident = workload.sms, workload.blocks, workload.resident
-    if workload.overlap is Overlap.AT_BEGINNING and total <= sms * resident < 2 * total:
+    if workload.ends_at_once:
         sms = ceil(total / resident)  # The blocks fill up the SMs that the last launch left free.
     each, more = divmod(total, sms)
     each -= skipped_waves * resident

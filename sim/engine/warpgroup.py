@@ -27,6 +27,10 @@ from pipelens.sim.pipeline.program import Barrier, GridWait, Phase
 
 Process = Generator[simpy.Event, Any, None]
 
+_OPENING_SHARE = 0.6
+"""DRAM serves the first loads of all SMs side by side. So a block gets its own this much of the way from when they
+would land alone to when the last of all do."""
+
 
 class Warpgroup:
     """Its clock, `now`, may run ahead of SimPy's. It lets SimPy catch up before it uses anything that others share."""
@@ -161,9 +165,10 @@ class Warpgroup:
         block, grid, peers = self.block, self.block.grid, self.block.peers
         if grid.first_load is None:
             grid.first_load = first
-        landing = block.memory.fetch(load, block.sm, first, last, grid.first_load, peers.drift)
+        earliest = max(grid.first_load, first - peers.drift)
+        landing = block.memory.fetch(load, block.sm, first, last, earliest, block.first_wave)
         if self.opening and load.misses and (late := grid.first_load + peers.opening - landing.last) > 0:
-            late *= block.memory.unevenness
+            late *= _OPENING_SHARE
             return Landing(landing.last + late, landing.first + late, landing.source)
         return landing
 

@@ -9,6 +9,9 @@ from typing import NamedTuple
 from pipelens.sim.engine.actions import UNITS, Action
 from pipelens.sim.machine import Machine
 
+_REFILL_BY_WARPS, _CALIBRATED_WARPS = 0.75, 32
+"""The share of `launch.refill_ns` that grows with a block's warps, and the warps with which it is measured."""
+
 Actions = Sequence[Sequence[Action]]
 """For each role, what each of its warpgroups does."""
 
@@ -89,6 +92,23 @@ class Workload:
     def together(self) -> int:
         """Blocks that the busiest SM runs at once."""
         return min(self.resident, self.blocks_per_sm)
+
+    @property
+    def ends_at_once(self) -> bool:
+        """Whether the next launch finds too few seats until this one ends.
+
+        The blocks of one wave share DRAM evenly, and so all end at about the same time.
+        """
+        seats = self.sms * self.resident
+        return self.overlap is Overlap.AT_BEGINNING and self.blocks <= seats < 2 * self.blocks
+
+    @property
+    def refill_ns(self) -> float:
+        """From a block's end until another starts in its place. Most of it goes into freeing the block's warps."""
+        launch = self.machine.launch
+        if self.cluster > 1:
+            return launch.cluster_refill_ns
+        return launch.refill_ns * (1 - _REFILL_BY_WARPS * (1 - self.warps / _CALIBRATED_WARPS))
 
     @property
     def launch_gap(self) -> float:

@@ -3,6 +3,7 @@
 from pipelens.sim.gemv.layout import Arrangement
 from pipelens.sim.gemv.ops import A, B
 from pipelens.sim.gemv.plan import Plan, ceil_div
+from pipelens.sim.gemv.problem import VECTOR_BYTES
 from pipelens.sim.gemv.schedule import WARP
 from pipelens.sim.pipeline.buffers import Buffer, Route, Space
 
@@ -23,6 +24,14 @@ _FRAG_WINDOW = 24
 """Frags are multiplied as they arrive, so only so many of an operand's registers are live at once."""
 _PASSING = 0.8
 """The share of staged and frag registers that count, since each kind is dead for part of a step."""
+_PER_COPY, _PER_FURTHER_FRAGMENT = 1.5, 6
+"""What ptxas takes beyond the estimate: for each of a thread's copies of B, and each further eight rows of an MMA."""
+_PER_GUARDED_ROW, _PER_ROW = 1, 2.2
+"""For each row of B that a thread loads: what a guard adds, and what a loop with no guard on K saves."""
+_ALONG_N, _SHORT_RUNS = 2, 8
+"""With B stored (K, N); and if a loop loads less than a vector of A at a time, and so keeps more addresses."""
+_LOADING_EARLY = 0.2
+"""The share that it adds where weights are loaded before the PDL wait, and so are live beside all of A."""
 _SLACK = 10
 """The launch bounds allow this many more than the estimate, so that the compiler seldom has to spill."""
 
@@ -97,6 +106,29 @@ def spare_registers(plan: Plan) -> int:
 
 
 def likely_registers(plan: Plan) -> int:
-    """In an unrolled loop that no bulk copy cuts up, ptxas spends the spare ones on overlapping the steps."""
-    unrolled = plan.unroll > 1 and plan.looped_steps(plan.tiles) > 0 and not plan.bulk_loads
-    return registers_per_thread(plan) + spare_registers(plan) * unrolled
+    """What ptxas takes. In an unrolled loop that no bulk copy cuts up, it spends all on overlapping the steps."""
+    spare = spare_registers(plan)
+    if plan.unroll > 1 and plan.looped_steps(plan.tiles) > 0 and not plan.bulk_loads:
+        return registers_per_thread(plan) + spare
+    return registers_per_thread(plan) + min(spare, round(_beyond_estimate(plan)))
+
+
+def _beyond_estimate(plan: Plan) -> float:
+    """How many more or fewer than the estimate B's loads take, as `ptxas -v` shows."""
+    layout, looped = plan.layout, plan.tiles > 1
+    effects = plan.program.flow.effects
+    load = next(each for each in effects if each.route and each.write and each.write.buffer.channel == B)
+    if load.route is Route.COPY:
+        return _PER_COPY * min(2 * _MOST_ADDRESSES, plan.operands[B].copy_rounds * layout.cells)
+    if not load.write or load.write.buffer.space is not Space.REGISTERS:
+        return 0
+    rows = min(layout.own_rows, _MOST_ADDRESSES)
+    if layout.arrangement is Arrangement.TENSOR_CORES:
+        return _PER_FURTHER_FRAGMENT * (rows - 1) - 1 if looped else 0
+    if layout.arrangement is Arrangement.ALONG_N:
+        has_short_runs = layout.run * plan.operands[A].element_bytes < VECTOR_BYTES
+        return _SHORT_RUNS if looped and has_short_runs else _ALONG_N
+    if plan.problem.constant_weights and plan.problem.pdl_level:
+        return _LOADING_EARLY * registers_per_thread(plan)
+    # With no guard on K, one address serves all of a thread's rows.
+    return rows * (_PER_GUARDED_ROW * (plan.ragged_k or plan.ragged(B)) - _PER_ROW * (looped and not plan.ragged_k))

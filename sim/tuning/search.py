@@ -7,8 +7,8 @@ from pipelens.sim.gemv.schedule import Schedule
 from pipelens.sim.machine import Machine
 from pipelens.sim.simulator import predict_us
 
-TIE = 0.04
-"""About the simulator's mean error on such kernels. Among those that are closer, the candidates' order decides."""
+TIE = 0.01
+"""About as much as a kernel's time differs between two cards. Among those that are closer, the order decides."""
 
 
 def choose(candidates: Iterable[Schedule], problem: Problem, machine: Machine) -> Schedule:

@@ -68,4 +68,5 @@ def test_the_register_estimate_against_ptxas(tmp_path):
 
 @pytest.mark.parametrize(("preferred", "winner"), [(0, 3), (1, 3), (2, 1), (4, 1)])
 def test_a_tie_goes_to_the_first_that_is_preferred(preferred, winner):
-    assert pick([110.0, 103.0, 101.0, 100.0], preferred) == winner
+    """Times within 1% of the shortest tie with it."""
+    assert pick([101.1, 100.9, 100.5, 100.0], preferred) == winner

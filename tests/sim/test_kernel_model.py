@@ -20,6 +20,8 @@ A, B, C = Tensor("A", "bf16", "m k"), Tensor("B", "bf16", "n k"), Tensor("C", "b
 TILE = {"m": 128, "n": 128, "k": 128}  # 32 KiB of each tensor, and 2**22 FLOP
 CYCLES = 1e6
 """In a nanosecond, so that instructions take no time."""
+WGMMA = 1.06
+"""How many times as long as its rate says a wgmma takes in a loop."""
 
 
 def paper(*, sms=1, tile_ns=0.0, dram_ns=0.0, **changes):
@@ -75,14 +77,23 @@ def shape(m=1, n=1, k=12):
     return {"m": 128 * m, "n": 128 * n, "k": 128 * k}
 
 
+STRIP = 12 * 2**15
+"""Its bytes, and so L2's nanoseconds at 1 GB/s for a strip that only one block reads."""
+
+
+def shared_ns(reads, merging=1):
+    """L2's time for so many reads of one strip."""
+    return reads * STRIP * (0.13 + 0.73 / merging)
+
+
 def running_ns(kernel, sizes, machine, **options):
     return pytest.approx(1e3 * predict_kernel_us(kernel, sizes, machine, **options) - GAP, rel=1e-3, abs=0.5)
 
 
-@pytest.mark.parametrize("kernel", [hopper(), ampere()], ids=["wgmma", "mma"])
+@pytest.mark.parametrize(("kernel", "tile_ns"), [(hopper(), WGMMA * 100), (ampere(), 100)], ids=["wgmma", "mma"])
 @pytest.mark.parametrize("tiles", [1, 12, 100_000])
-def test_warpgroups_share_the_tensor_cores(kernel, tiles):
-    assert running_ns(kernel, shape(k=tiles), paper(tile_ns=100)) == 100 * tiles
+def test_warpgroups_share_the_tensor_cores(kernel, tile_ns, tiles):
+    assert running_ns(kernel, shape(k=tiles), paper(tile_ns=100)) == tile_ns * tiles
 
 
 def test_a_lone_warp_gets_a_quarter_of_the_tensor_cores():
@@ -102,40 +113,49 @@ def test_a_slot_is_freed_only_once_the_next_tiles_wgmmas_have_been_issued():
         return 1e3 * predict_kernel_us(hopper(2), shape(k=100_000), machine) / 100_000
 
     # Each warpgroup has 8 wgmmas of 10 ns, and the second's wait behind the first's.
-    assert (step_ns(16.0), step_ns(2.0)) == pytest.approx((DRAM, DRAM + 140), rel=1e-3)
+    assert (step_ns(16.0), step_ns(2.0)) == pytest.approx((DRAM, DRAM + WGMMA * 140), rel=1e-3)
 
 
 def test_a_persistent_block_loads_its_next_job_during_this_one():
     machine, jobs = paper(tile_ns=1000, dram_ns=300, launch={"refill_ns": 200.0}), shape(n=50, k=4)
-    assert running_ns(hopper(persistent=True), jobs, machine) == 300 + 300 + 50 * 4000
-    assert running_ns(hopper(), jobs, machine) == 300 + 50 * (300 + 4000) + 49 * 200
+    job, refill = WGMMA * 4000, 200 * (0.25 + 0.75 * 12 / 32)  # A block has 12 warps.
+    assert running_ns(hopper(persistent=True), jobs, machine) == 300 + 300 + 50 * job
+    assert running_ns(hopper(), jobs, machine) == 300 + 50 * (300 + job) + 49 * refill
 
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize(("jobs", "waves"), [(4, 1), (5, 2), (4001, 1001)])
 def test_the_last_wave_takes_its_whole_time(jobs, waves, persistent):
-    assert running_ns(hopper(persistent=persistent), shape(n=jobs), paper(sms=4, tile_ns=100)) == waves * 1200
+    assert running_ns(hopper(persistent=persistent), shape(n=jobs), paper(sms=4, tile_ns=100)) == waves * WGMMA * 1200
 
 
 def test_multicast_halves_what_l2_sends_of_the_shared_tensor():
     machine = paper(sms=2, tiles={"distinct_gb_s": 1.0, "multicast_gb_s": 2.0})
-    for multicast, tiles in ((1, 4), (2, 3)):  # Two requests for a line that misses do not merge.
+    # A pair receives 2 bytes a nanosecond by multicast, so L2 sends B's one strip at 1.
+    for multicast, tiles, b_ns in ((1, 4, shared_ns(reads=2)), (2, 3, STRIP)):  # Two neighbours do not merge.
         result = simulate_kernel(hopper(multicast=multicast), shape(m=2), machine)
         assert result.traffic.l2_read_bytes == 12 * tiles * 2**15
-        assert result.time_us == pytest.approx((GAP + 12 * tiles * 2**15) / 1e3, rel=1e-3)
+        assert result.time_us == pytest.approx((GAP + 2 * STRIP + b_ns) / 1e3, rel=1e-3)
 
 
-@pytest.mark.parametrize(("in_l2", "merging"), [(True, 8), (False, 4)])
-def test_neighbours_requests_for_one_tile_merge(in_l2, merging):
+@pytest.mark.parametrize(("in_l2", "blocks", "merging"), [(True, 8, 4), (False, 8, 4), (True, 4, 2)])
+def test_half_of_the_neighbours_requests_for_one_tile_merge(in_l2, blocks, merging):
     machine = paper(sms=8, tiles={"distinct_gb_s": 1.0})
-    assert running_ns(hopper(), shape(n=8), machine, in_l2=in_l2) == 12 * 2**15 * (8 + 8 / merging)
+    a_ns, b_ns = shared_ns(blocks, merging), blocks * STRIP
+    assert running_ns(hopper(), shape(n=blocks), machine, in_l2=in_l2) == a_ns + b_ns
 
 
-@pytest.mark.parametrize(("tile_k", "merging"), [(64, 8), (32, 1)])
+def test_after_the_first_wave_only_the_requests_of_two_sms_merge():
+    machine = paper(sms=16, tiles={"distinct_gb_s": 1.0})
+    a_ns = shared_ns(reads=16, merging=8) + shared_ns(reads=16, merging=2)
+    assert running_ns(hopper(), shape(n=32), machine, in_l2=True) == a_ns + 32 * STRIP
+
+
+@pytest.mark.parametrize(("tile_k", "merging"), [(64, 4), (32, 1)])
 def test_copies_of_half_a_line_do_not_merge(tile_k, merging):
     machine = paper(sms=8, tiles={"distinct_gb_s": 1.0})
     kernel = ampere().replace(tile={"k": tile_k})
-    assert running_ns(kernel, shape(n=8), machine, in_l2=True) == 12 * 2**15 * (8 + 8 / merging)
+    assert running_ns(kernel, shape(n=8), machine, in_l2=True) == shared_ns(8, merging) + 8 * STRIP
 
 
 def test_all_sms_together_receive_no_more_than_the_network_carries():
@@ -145,13 +165,13 @@ def test_all_sms_together_receive_no_more_than_the_network_carries():
 @pytest.mark.parametrize(("filled", "waves"), [(6, 1), (3, 2)])
 def test_clusters_leave_sms_idle_that_make_no_whole_one(filled, waves):
     machine = paper(sms=6, tile_ns=100, sync={"sms_by_cluster": (6, 6, filled)})
-    assert running_ns(hopper(2, split=3), shape(n=2), machine) == waves * 400
+    assert running_ns(hopper(2, split=3), shape(n=2), machine) == waves * WGMMA * 400
 
 
 def test_blocks_that_split_the_loop_send_each_other_sums():
     sync = {"cluster_mbarrier_cycles": 70 * CYCLES, "cluster_lds_bytes_per_cycle": 1 / CYCLES}
     sent = 4 * 128 * 128 * 3 / 4
-    assert running_ns(hopper(2, split=4), shape(), paper(sms=4, tile_ns=100, sync=sync)) == 3 * 100 + 70 + sent
+    assert running_ns(hopper(2, split=4), shape(), paper(sms=4, tile_ns=100, sync=sync)) == WGMMA * 300 + 70 + sent
 
 
 def test_writing_the_result_takes_the_slower_of_the_sm_and_l2():
@@ -176,13 +196,19 @@ def test_later_waves_read_dram_again_unless_l2_has_kept_their_tiles(l2_tiles, ti
 def test_a_ragged_shape_reads_only_what_exists_and_multiplies_whole_tiles():
     result = simulate_kernel(hopper(), {"m": 100, "n": 130, "k": 200}, paper(tile_ns=100))
     assert (result.traffic.dram_read_bytes, result.flop) == (2 * (100 + 130) * 200, 2 * 100 * 130 * 200)
-    assert result.time_us == pytest.approx((GAP + 2 * 2 * 100) / 1e3, rel=1e-3)
+    assert result.time_us == pytest.approx((GAP + 2 * 2 * WGMMA * 100) / 1e3, rel=1e-3)
 
 
-@pytest.mark.parametrize(("jobs", "slowdown"), [(2, 1), (4, 2)])
-def test_the_clock_falls_with_the_load_on_the_chips_tensor_cores(jobs, slowdown):
+@pytest.mark.parametrize(("kernel", "width"), [(hopper(), "tma"), (ampere(), "copy")], ids=["tma", "copy"])
+def test_the_zeros_of_a_ragged_tile_take_as_long_to_arrive_as_its_data(kernel, width):
+    machine = paper(tiles={f"{width}_bytes_per_cycle": 1 / CYCLES})
+    assert running_ns(kernel, shape() | {"m": 8}, machine) == 12 * 2 * 2**15
+
+
+@pytest.mark.parametrize(("jobs", "clock"), [(2, 1), (4, 0.5)])
+def test_the_clock_falls_with_the_load_on_the_chips_tensor_cores(jobs, clock):
     machine = paper(sms=4, tile_ns=100, compute={"full_wgmma_clock_ghz": CYCLES / 2, "idle_gain_ghz": 1.5 * CYCLES})
-    assert running_ns(hopper(), shape(n=jobs, k=100_000), machine) == slowdown * 1e7
+    assert running_ns(hopper(), shape(n=jobs, k=100_000), machine) == WGMMA * 1e7 / clock
 
 
 def test_exponentials_take_the_special_function_unit():
@@ -192,11 +218,16 @@ def test_exponentials_take_the_special_function_unit():
 
 def test_pdl_shortens_the_gap():
     took = predict_kernel_us(hopper(), shape(), paper(tile_ns=100), pdl_level=PDLLevel.ON)
-    assert took == pytest.approx((PDL_GAP + 1200) / 1e3, rel=1e-3)
+    assert took == pytest.approx((PDL_GAP + WGMMA * 1200) / 1e3, rel=1e-3)
 
 
-def test_inputs_in_l2_wait_for_no_dram():
-    assert running_ns(ampere(), shape(), paper(dram_ns=DRAM), in_l2=True) == 0
+@pytest.mark.parametrize(("in_l2", "round_trip"), [(False, DRAM), (True, 200)])
+def test_tiles_in_l2_wait_for_its_far_half_and_not_for_dram(in_l2, round_trip):
+    """A hit in the near half takes no time here, and the far half L2's latency. Two of the 12 tiles are in flight."""
+    machine = paper(dram_ns=DRAM)
+    if in_l2:
+        machine = structs.replace(machine, l2=structs.replace(machine.l2, latency_ns=200.0))
+    assert running_ns(ampere(), shape(), machine, in_l2=in_l2) == 6 * round_trip
 
 
 def test_a_wave_of_64_does_the_work_of_two_warps():
@@ -214,9 +245,9 @@ def test_each_role_says_what_it_waits_for():
     assert starved.roles["consumer"].stalls_us == pytest.approx({"loads": 12}, rel=1e-3)
     busy = simulate_kernel(hopper(), shape(), paper(tile_ns=1000))
     assert set(busy.roles["producer"].stalls_us) == {"consumer"}
-    assert busy.roles["consumer"].stalls_us["tensor cores"] == pytest.approx(12, abs=0.6)
+    assert busy.roles["consumer"].stalls_us["tensor cores"] == pytest.approx(WGMMA * 12, abs=0.6)
     assert busy.bound_by == "tensor cores"
-    assert (busy.bound_us, busy.tflops) == pytest.approx((12, 12 * 2**22 / 14e6), rel=1e-3)
+    assert (busy.bound_us, busy.tflops) == pytest.approx((12, 12 * 2**22 / (GAP + WGMMA * 12_000) / 1e3), rel=1e-3)
 
 
 def test_depth_is_the_bottleneck_where_another_slot_saves_most():

@@ -8,7 +8,14 @@ from pipelens.sim.costs.gemv.loads import Loads
 from pipelens.sim.gemv.builtin import direct, ring
 from pipelens.sim.gemv.ops import A, B
 from pipelens.sim.gemv.problem import Problem
-from pipelens.sim.gemv.registers import blocks_that_fit, blocks_wanted, likely_registers, registers_per_thread
+from pipelens.sim.gemv.registers import (
+    blocks_that_fit,
+    blocks_wanted,
+    likely_registers,
+    register_limit,
+    registers_per_thread,
+    spare_registers,
+)
 from pipelens.sim.pipeline.program import Run
 from pipelens.sim.simulator import place, predict_us
 from support.machines import DRAM, GAP, H100, machine_with
@@ -78,11 +85,30 @@ def test_a_copy_of_half_a_sector_from_each_row_costs_one_request_for_each():
 
 
 def test_an_unrolled_loop_takes_the_registers_that_its_launch_bound_allows():
-    rolled, unrolled = (place(direct(TILING, depth), Problem.of((1, 8, 4096)), H100).plan for depth in (1, 4))
-    assert likely_registers(rolled) == registers_per_thread(rolled)
-    assert blocks_that_fit(unrolled, likely_registers(unrolled) - registers_per_thread(unrolled)) == blocks_wanted(
-        unrolled
-    )
+    plan = place(direct(TILING, 4), Problem.of((1, 8, 4096)), H100).plan
+    assert blocks_that_fit(plan, likely_registers(plan) - registers_per_thread(plan)) == blocks_wanted(plan)
+    assert likely_registers(plan) == register_limit(256 * blocks_wanted(plan))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "k", "more"),
+    [
+        (direct(TILING, 1), 256, 0),  # With no loop, no address is kept.
+        (direct(TILING, 1), 4096, round(-2.2)),
+        (direct(Tiling(8, 64, 256), 1), 4096, round(-2.2 * 4)),  # A thread's four rows share an address,
+        (direct(Tiling(8, 64, 256), 1), 4096 + 8, 4),  # unless K is guarded.
+        (ring(Tiling(8, 64, 256), 2), 4096, 1.5 * 4),  # Each thread copies four vectors.
+        (direct(Tiling(16, 32, 64), 1, Op.MMA), 4096, 6 - 1),  # A warp has a second fragment of B.
+    ],
+)
+def test_the_registers_of_a_loop_that_is_not_unrolled_follow_its_addresses_of_weights(schedule, k, more):
+    plan = place(schedule, Problem.of((1, schedule.tiling.rows, k)), H100).plan
+    assert likely_registers(plan) - registers_per_thread(plan) == more
+
+
+def test_addresses_take_no_more_registers_than_the_launch_bound_allows():
+    plan = place(direct(Tiling(32, 32, 64), 1, Op.MMA), Problem.of((1, 32, 4096)), H100).plan
+    assert likely_registers(plan) - registers_per_thread(plan) == spare_registers(plan) < 3 * 6 - 1
 
 
 def test_a_frag_of_a_takes_the_latency_of_lds_where_b_has_none():

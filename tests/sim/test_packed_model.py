@@ -88,18 +88,22 @@ def test_a_tile_that_overhangs_k_guards_every_load():
     assert busy(costs.of(op_of(costs, Op.LOAD_REG, B)), ISSUE) == pytest.approx(2 * each)
 
 
-@pytest.mark.parametrize(("tile_m", "chain"), [(8, 8), (4, 4), (1, 2)])
-def test_mmas_on_the_same_sums_wait_for_each_other(tile_m, chain):
-    """128 of K are eight MMAs, and each fold has sums of its own."""
-    body = packed_direct if tile_m == 8 else packed_folded
-    costs = costs_of(body(Tiling(16, 128, 512, tile_m=tile_m), 1), int4(m=tile_m))
-    assert alone(costs.of(op_of(costs, Op.MMA)), TENSOR_CORES) == pytest.approx(chain * H100.sm.mma_latency_cycles)
+def test_mmas_take_the_schedulers_but_add_no_issue_time_to_a_lone_warp():
+    """128 of K are eight MMAs of 4096 FLOP, on a quarter of the tensor cores. None waits for the one before."""
+    costs = costs_of(packed_direct(Tiling(16, 128, 512, tile_m=8), 1), int4(m=8))
+    cost = costs.of(op_of(costs, Op.MMA))
+    assert (busy(cost, ISSUE), alone(cost, ISSUE)) == pytest.approx((8 * H100.compute.mma_issue_cycles, 0))
+    assert alone(cost, TENSOR_CORES) == pytest.approx(8 * 4096 / (H100.compute.mma_flop_per_cycle / 4))
 
 
-@pytest.mark.parametrize(("tile_m", "held"), [(16, H100.compute.wgmma_least_cycles), (128, packed.WGMMA_HOLD * 64)])
-def test_a_wgmma_keeps_the_schedulers_from_dequantising(tile_m, held):
-    """Half of a tile is four wgmmas, and one of 128 columns takes 64 cycles."""
-    costs = costs_of(packed_wgmma(Tiling(64, 256, 128, tile_m=tile_m), 3), int4(m=tile_m, n=64))
+@pytest.mark.parametrize(
+    ("warpgroups", "tile_m", "held"),
+    [(1, 16, H100.compute.wgmma_least_cycles), (1, 128, packed.LONE_WGMMA_HOLD * 64), (2, 128, packed.WGMMA_HOLD * 64)],
+)
+def test_a_wgmma_keeps_the_schedulers_from_dequantising(warpgroups, tile_m, held):
+    """Half of a tile is four wgmmas for each warpgroup, and one of 128 columns takes 64 cycles."""
+    tiling = Tiling(64 * warpgroups, 128 * (1 + warpgroups), 128, tile_m=tile_m)
+    costs = costs_of(packed_wgmma(tiling, 3), int4(m=tile_m, n=64 * warpgroups))
     assert busy(costs.beside_wgmma(op_of(costs, Op.WGMMA)), ISSUE) == pytest.approx(4 * held, rel=0.01)
 
 
@@ -148,7 +152,10 @@ def test_short_pieces_of_work_do_not_queue_on_their_own():
     ("schedule", "planned", "resident"),
     [
         (packed_direct(Tiling(64, 128, 128, tile_m=8), 2), 66, 5),  # 90 registers, rounded up to 96
-        (packed_wgmma(Tiling(64, 256, 128, tile_m=16), 2), 81, 3),  # 71, rounded up to 72
+        (packed_wgmma(Tiling(64, 256, 128, tile_m=16), 2), 81, 3),  # 79, rounded up to 80
+        (packed_wgmma(Tiling(64, 256, 128, tile_m=32), 2), 89, 2),  # 87, rounded up to 88
+        (packed_direct(Tiling(64, 128, 128, tile_m=8), 1), 57, 9),  # 55 with no pipeline, rounded up to 56
+        (packed_ring(Tiling(64, 160, 128, tile_m=16), 2), 65, 7),  # 55, so 36 warps fit
     ],
 )
 def test_occupancy_follows_the_registers_that_ptxas_is_likely_to_take(schedule, planned, resident):

@@ -2,8 +2,16 @@
 
 import pytest
 
+from pipelens import Tiling
 from pipelens.sim.costs.compiled.matching import channels_of
+from pipelens.sim.costs.compiled.pipes import ISSUE
 from pipelens.sim.costs.compiled.sass import read_kernels
+from pipelens.sim.costs.compiled.steps import steps_of
+from pipelens.sim.costs.gemv.instructions import Costs
+from pipelens.sim.gemv.builtin import ring
+from pipelens.sim.gemv.problem import Problem
+from pipelens.sim.simulator import place
+from support.machines import H100
 
 NONE = 7
 
@@ -63,3 +71,18 @@ def test_two_pointers_that_are_spilled_together_are_told_apart(reloads):
     loads = "MOV R8, R7", "LDG.E R10, desc[UR4][R8.64]", "LDG.E R11, desc[UR4][R6.64]", "EXIT"
     kernel = read_kernels(listing("wide", 12, *map(line, (*spill, *reloads, *loads))))["wide"]
     assert list(channels_of(kernel.instructions).values()) == [0, 1]
+
+
+@pytest.mark.parametrize(("label", "share"), [(".L_x_0", 1 / 8), (".L_x_1", 1)], ids=["over the copy", "to a retry"])
+def test_only_a_branch_over_a_copy_leaves_it_to_some_of_the_warps(label, share):
+    """One of the eight warps copies all 512 bytes of A. A wait's retry lies just past the last exit."""
+    texts = (
+        ("MOV R2, c[0x0][0x218]", "MOV R4, c[0x0][0x220]", f"@!P0 BRA `({label})"),
+        ("LDGSTS.E.128 [R0], desc[UR4][R2.64]", ".L_x_0:", "LDGSTS.E.128 [R1], desc[UR4][R4.64]"),
+        ("FFMA R8, R6, R7, R8", "EXIT", ".L_x_1:", "SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [R3], R5"),
+    )
+    lines = (f"{text}\n" if text.endswith(":") else line(text) for part in texts for text in part)
+    kernel = read_kernels(listing("waiting", 12, *lines))["waiting"]
+    plan = place(ring(Tiling(8, 256, 256), 1), Problem.of((1, 8, 256)), H100).plan
+    copies = [step for step in steps_of(kernel, Costs(plan, H100)) if step.instruction.opcode == "LDGSTS"]
+    assert [step.pipes[ISSUE] for step in copies] == [share, 1]

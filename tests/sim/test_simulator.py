@@ -59,15 +59,25 @@ def test_two_buffers_halve_the_round_trips_and_one_does_not():
     assert time_us(single_buffer(TILING), (1, 8, 12 * 256), plain_machine()) == pytest.approx(2 + 12)
 
 
-def test_a_deep_ring_takes_one_latency_and_then_bytes_over_bandwidth():
-    size = 12 * (4096 + 512) * (1 + 0.03 * 11 / 12)  # All tiles but the first are read out of order.
-    assert time_us(ring(TILING, 13), (1, 8, 12 * 256), plain_machine(bandwidth=2.0)) == pytest.approx(3 + size / 2e3)
+@pytest.mark.parametrize(("rows", "doublings"), [(1, 0), (8, 3), (16, 4)])
+def test_a_deep_ring_takes_one_latency_and_then_bytes_over_bandwidth(rows, doublings):
+    """All tiles but the first are read out of order, which costs more the more rows a block comes back to."""
+    size = 12 * (rows + 1) * 512 * (1 + 0.011 * doublings * 11 / 12)
+    schedule = ring(Tiling(rows, 32, 256), 13)
+    assert time_us(schedule, (1, rows, 12 * 256), plain_machine(bandwidth=2.0)) == pytest.approx(3 + size / 2e3)
 
 
 @pytest.mark.parametrize(("blocks", "waves"), [(1, 1), (8, 1), (9, 2), (24, 3), (8000, 1000)])
 def test_blocks_run_in_waves(blocks, waves):
-    machine = plain_machine(sms=4, blocks=2, refill_ns=250.0)
-    assert time_us(direct(TILING), (1, 8 * blocks, 256), machine) == pytest.approx(2 + waves + 0.25 * (waves - 1))
+    machine, refill = plain_machine(sms=4, blocks=2, refill_ns=250.0), 0.25 * (0.25 + 0.75 * 8 / 32)  # for 8 warps
+    assert time_us(direct(TILING), (1, 8 * blocks, 256), machine) == pytest.approx(2 + waves + refill * (waves - 1))
+
+
+@pytest.mark.parametrize(("warps", "refill_ns"), [(1, 320 + 30), (8, 320 + 8 * 30), (32, 1280)])
+def test_a_block_with_more_warps_takes_longer_to_replace(warps, refill_ns):
+    """The machine's figure is for 32 warps, and a quarter of it is the same for any block."""
+    schedule, machine = direct(Tiling(warps, 32 * warps, 256)), plain_machine(blocks=1, refill_ns=1280.0)
+    assert time_us(schedule, (1, 2 * warps, 256), machine) == pytest.approx(2 + 2 + refill_ns / 1e3)
 
 
 def test_the_dispatcher_can_set_the_pace():

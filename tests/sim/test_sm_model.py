@@ -15,6 +15,8 @@ from pipelens.sim.simulator import predict_us, simulate_gemv
 from support.machines import DRAM, GAP, H100, PDL_START, machine_with
 
 TILING = Tiling(rows=8, threads=128, tile_k=256)  # one warpgroup
+REFILL = 0.25 + 0.75 * 4 / 32
+"""The share of `launch.refill_ns` that a block of four warps takes."""
 
 
 def time_ns(schedule, shape, machine, **options):
@@ -39,7 +41,8 @@ def test_one_of_two_users_finds_the_other_for_the_share_of_its_life_that_it_is_t
 
 
 def test_a_block_that_is_being_replaced_is_in_no_queue():
-    assert queues(blocks=6, resident=2, refill_ns=100.0) == pytest.approx([30 / 200, 10 / 200, 0, 0])
+    turn = 100 + REFILL * 100
+    assert queues(blocks=6, resident=2, refill_ns=100.0) == pytest.approx([30 / turn, 10 / turn, 0, 0])
 
 
 def test_three_users_queue_as_the_product_form_says():
@@ -119,7 +122,7 @@ def test_the_blocks_of_an_sm_share_its_copy_engine():
 def test_the_fast_mode_extends_steps_and_waves_exactly(depth, tiles, waves):
     machine = machine_with(sm={"count": 4, "blocks": 2}, launch={"refill_ns": 250.0})
     round_trips = -(-tiles // max(1, depth - 1))  # A ring refills a slot only after it has waited for the next.
-    expected = GAP + waves * round_trips * DRAM + (waves - 1) * 250
+    expected = GAP + waves * round_trips * DRAM + (waves - 1) * REFILL * 250
     assert time_ns(ring(TILING, depth), (1, 8 * 8 * waves, 256 * tiles), machine) == pytest.approx(expected)
 
 
@@ -132,7 +135,8 @@ def test_the_fast_mode_extends_phases_and_stalls_too():
 def test_the_fast_mode_extends_a_launch_that_bandwidth_limits():
     n, k = 8 * 4000, 256 * 1000
     machine = machine_with(sm={"count": 4}, dram={"bandwidth_gb_s": 2.0})
-    assert time_ns(ring(TILING), (1, n, k), machine) == pytest.approx(1.03 * 2 * (n + 1) * k / 2.0, rel=1e-3)
+    out_of_order = 1 + 0.011 * 3 * 999 / 1000  # Eight rows are three doublings.
+    assert time_ns(ring(TILING), (1, n, k), machine) == pytest.approx(out_of_order * 2 * (n + 1) * k / 2.0, rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,10 @@ from pipelens.sim.costs.gemv.loads import Loads
 from pipelens.sim.engine.actions import Action, Join, Load, Work
 from pipelens.sim.pipeline.program import Await, Barrier, Event, GridRelease, GridWait, Phase, Prefetch, Reduce, Run
 
-_TAKEN_BRANCH_CYCLES = 5
+_TAKEN_BRANCH_CYCLES = 14
 _READING_CYCLES = 10
 """From an instruction's turn at the data path until it has read its operands."""
-_LONE_WARP_CYCLES = 2
+_LONE_WARP_CYCLES = 1.5
 """For each pass of the data path. One warp gets half of its width."""
 _BATCH_GAP_CYCLES = 60
 """Loads that are issued closer together than this leave as one batch, which saves events."""

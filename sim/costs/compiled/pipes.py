@@ -12,8 +12,8 @@ _HALF_RATE = {
     "HADD2": "half precision",
 }
 """These pipes take a warp every other cycle, as does the uniform one. ncu calls the first two ALU and FMA heavy."""
-_INTEGER_CLASH = 0.15
-"""The cycles that a scheduler loses to each integer instruction, when all its ready warps want that pipe."""
+_BANK_CLASH = 0.14
+"""The cycles that a scheduler loses to each multiply-add, whose three operands may share a bank of registers."""
 
 
 def pipe_cycles(instruction: Instruction, machine: Machine) -> dict[str, float]:
@@ -23,6 +23,6 @@ def pipe_cycles(instruction: Instruction, machine: Machine) -> dict[str, float]:
         return {ISSUE: machine.compute.mma_issue_cycles}
     pipe = "uniform" if opcode.startswith("U") and opcode != "ULDC" else _HALF_RATE.get(opcode)
     if pipe is None:
-        return {ISSUE: 1}
+        return {ISSUE: 1 + _BANK_CLASH * (opcode == "FFMA")}
     wide = opcode == "IMAD" and (".WIDE" in instruction.modifiers or ".HI" in instruction.modifiers)
-    return {ISSUE: 1 + _INTEGER_CLASH * (pipe == INTEGER), pipe: 4 if wide else 2}
+    return {ISSUE: 1, pipe: 4 if wide else 2}

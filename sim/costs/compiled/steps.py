@@ -11,6 +11,8 @@ from pipelens.sim.pipeline.program import Event, Run
 _RESULT_CYCLES = {"S2R": 25, "S2UR": 25, "LDC": 30, "SHFL": 24, "SYNCS": 24, "MUFU": 18, "I2F": 18, "F2I": 18}
 """Until the result of an instruction that raises a scoreboard, on an idle SM. These are rough, and not measured."""
 _OTHER_RESULT_CYCLES = 12
+_SPILL_PASSES = 2.8
+"""For each word that is spilled, which L1 also writes through to L2."""
 
 
 class Step(NamedTuple):
@@ -41,7 +43,7 @@ def steps_of(kernel: CompiledKernel, costs: Costs) -> list[Step]:
         if match and isinstance(run := match.event.instruction, Run) and run.write:
             lds, bulk = match.share * costs.of(run).lds, match.share * costs.of(run).bulk
         elif opcode in ("SHFL", "LDL", "STL", *LDS_ACCESSES) and instruction.guard != "!PT":
-            lds = costs.warps * words_moved(instruction.modifiers)
+            lds = costs.warps * words_moved(instruction.modifiers) * (_SPILL_PASSES if opcode == "STL" else 1)
         pipes = {pipe: share * cycles for pipe, cycles in pipe_cycles(instruction, machine).items()}
         tensor = costs.warps / machine.sm.mma_per_cycle * (opcode == "HMMA")
         result = _RESULT_CYCLES.get(opcode, _OTHER_RESULT_CYCLES)

@@ -16,9 +16,17 @@ from pipelens.sim.machine import Machine
 from pipelens.sim.pipeline.buffers import Space
 from pipelens.sim.pipeline.program import Run
 
-_LEAST_LOAD_PASSES, _MOST_LOAD_PASSES = 2, 24
+_MOST_LOAD_PASSES = 24
 """Of the data path. Lanes that each read the same word of another line conflict less in L1 than they would in LDS."""
-_OUTPUT_CYCLES = 1.5
+_LOAD_SHARE, _COPY_SHARE = 0.42, 0.49
+"""Of the passes through the banks that a load or a copy needs, those that other instructions have to wait for."""
+_PER_LINE, _PER_STREAMED_LINE, _PER_PIECE_MISS = 0.38, 0.31, 0.41
+"""The passes for looking up a line in L1; more for one of B, which misses; and for one that comes in pieces."""
+_PER_ACCESS = 1
+"""The passes of any load, copy or store, even if no lane takes part."""
+_EXPOSED_CHAIN = 0.79
+"""The share of the waits between MMAs on the same sums that B's frags do not fill."""
+_OUTPUT_CYCLES = 1.2
 """What each of a block's outputs adds to the end of its reduction. The warps send or store them one by one."""
 
 
@@ -82,7 +90,9 @@ class Costs:
             return self._bulk(operand, cells)
         if op.tag == Op.STORE_LDS:
             stores, passes = cells * operand.copy_rounds, bank_passes(writing_lds(plan, op.channel))
-            return self._code((stores, loop_code.STORE), passes=stores * passes * self._copying(operand))
+            return self._code(
+                (stores, loop_code.STORE), passes=stores * (_PER_ACCESS + passes * self._copying(operand))
+            )
         return self._load(op.channel, cells, run.write.access.buffer.space)
 
     @property
@@ -162,17 +172,19 @@ class Costs:
             (vectors * (not operand.k_contiguous) * self.plan.ragged_k, loop_code.STRIDED_GUARD_K),
             (vectors * (size == 1), loop_code.BYTE),
         ]
+        per_line = _PER_LINE
         if target is Space.LDS and lanes.size >= WORD_BYTES:
-            passes: float = bank_passes(writing_lds(self.plan, channel, lanes.size))
-            return self._code(*parts, (1, loop_code.COPY_GROUP), (vectors, loop_code.COPY), passes=moving * passes)
-        lines = touched(lanes, LINE_BYTES)
-        passes = max(_LEAST_LOAD_PASSES, min(bank_passes(lanes), _MOST_LOAD_PASSES))
-        if channel == B and lanes.size < size:  # The first piece misses, and so does one that crosses into a sector.
-            passes += 2 * lines * lanes.size / size
-        elif channel == B and (operand.whole_sectors or not direct):
-            passes = max(passes, lines)
-        zeroing = vectors * self._zeroed_words(channel, size), loop_code.GUARDED_WORD
-        return self._code(*parts, (vectors, loop_code.LOAD), zeroing, passes=moving * passes)
+            parts += [(1, loop_code.COPY_GROUP), (vectors, loop_code.COPY)]
+            in_banks = _COPY_SHARE * bank_passes(writing_lds(self.plan, channel, lanes.size))
+        else:
+            parts += [(vectors, loop_code.LOAD), (vectors * self._zeroed_words(channel, size), loop_code.GUARDED_WORD)]
+            in_banks = _LOAD_SHARE * min(bank_passes(lanes), _MOST_LOAD_PASSES)
+            if channel == B and lanes.size < size:
+                per_line += _PER_PIECE_MISS * lanes.size / size
+            elif channel == B and (operand.whole_sectors or not direct):
+                per_line += _PER_STREAMED_LINE
+        passes = pieces * _PER_ACCESS + moving * (in_banks + per_line * touched(lanes, LINE_BYTES))
+        return self._code(*parts, passes=passes)
 
     def _fma(self, cells: int) -> Cost:
         layout, (a, b) = self.plan.layout, self.plan.operands
@@ -189,7 +201,8 @@ class Costs:
         cost = self._code(
             (steps * layout.own_rows, loop_code.MMA), (steps, loop_code.MMA_STEP), (widened, loop_code.MMA_FP8)
         )
-        latency = max(cost.latency, steps * self.sm.mma_latency_cycles)
+        has_frags = any(buffer.space is Space.LDS and buffer.channel == B for buffer in self.plan.program.copies)
+        latency = max(cost.latency, steps * self.sm.mma_latency_cycles * (_EXPOSED_CHAIN if has_frags else 1))
         return replace(cost, latency=latency, tensor=steps * layout.own_rows * self.warps / self.sm.mma_per_cycle)
 
     def reduction(self) -> list[Cost]:

@@ -7,6 +7,7 @@ from math import gcd, log2
 from pipelens.sim.costs.gemv.footprint import Footprint
 from pipelens.sim.costs.gemv.instructions import Costs
 from pipelens.sim.costs.gemv.lanes import in_global, row_bytes, touched
+from pipelens.sim.costs.memories import crowding, evicted, slowest_ns
 from pipelens.sim.engine.actions import Load, Pattern
 from pipelens.sim.gemv.layout import Arrangement
 from pipelens.sim.gemv.ops import B
@@ -15,11 +16,26 @@ from pipelens.sim.gemv.problem import VECTOR_BYTES
 from pipelens.sim.pipeline.buffers import Access, Route, Space
 from pipelens.sim.pipeline.program import Event, Prefetch
 
-_PAGE_BYTES = 8192
-"""Addresses that are further apart than this lie in different DRAM pages, which answer independently."""
-_OUT_OF_ORDER = 0.03
+_PAGE_BYTES = 12_000
+"""Addresses that are further apart than this answer independently. It stands for DRAM's pages, and is fitted."""
+_OUT_OF_ORDER = 0.011
 """DRAM's bandwidth is measured in the order of addresses. Blocks that come back to their rows for further tiles read
-out of that order, and each byte that they leave for later costs this share more."""
+out of that order. Each byte that they leave for later costs this share more, for each doubling of their rows."""
+_SPLIT_BAND_REQUEST, _SPLIT_BAND_BYTES = 1.5, 1.7
+"""With B stored (K, N), neighbouring blocks share lines. If K is split they are no longer neighbours. A narrow request
+then costs L2 so many times as much, and each doubling of the split adds so many bytes to what DRAM pays for a row."""
+_HALF_LINES = 0.014
+"""An MMA's load into registers asks for half a line in each of eight rows. This is DRAM's loss for each such eight."""
+_SHARED_WEIGHTS = 0.1
+"""The share by which DRAM slows when blocks with other rows of A ask for the same weights."""
+_FILL = 0.3
+"""What writing a missed byte into L2 costs, as a share of reading it. It overlaps with the cost of narrow requests."""
+_A_REQUEST = 2.4
+"""How many times L2's cost of a request one for A pays, on top of the rate at which shared lines are measured."""
+_QUEUEING = 0.68
+"""Of the wait in DRAM's queues that `dram.queue_ns` gives, the share that is not already in `slowest_ns`."""
+_A_MISSES = 0.37
+"""The share of the first wave's loads of an evicted A that wait for DRAM. The others follow a block that is ahead."""
 _STAYS_IN_L1 = 0.25
 """A load that takes less than this share of its bytes from L2 counts as a hit, once the first wave has filled L1."""
 
@@ -76,7 +92,9 @@ class Loads:
 
     def l2_ns_per_byte(self, op: int, target: Access) -> float:
         """L2's time for each useful byte of a load."""
-        return self.footprint.l2_ns_per_byte(target.buffer.channel) * self._l2_overhead(op, target)
+        channel = target.buffer.channel
+        unevenness = 1.0 if channel == B else crowding(self.plan.problem.a_bytes)
+        return self.footprint.l2_ns_per_byte(channel) * unevenness * self._l2_overhead(op, target)
 
     def misalignment(self, op: int, target: Access) -> float:
         """How many times dearer a load is to L2 than it would be if every row began a line."""
@@ -105,19 +123,40 @@ class Loads:
         return number if shared else None, 1 - shared / (last - first)
 
     def _find_pattern(self, op: int, target: Access, misses: bool) -> Pattern:
-        plan, dram, l2 = self.plan, self.machine.dram, self.machine.l2
-        route, stretch = plan.program.flow.effects[op].route, self._stretch_bytes(target)
-        overhead = max(dram.segment_overhead_bytes / max(stretch, LINE_BYTES), _OUT_OF_ORDER * (1 - 1 / plan.tiles))
+        plan, footprint, dram, l2 = self.plan, self.footprint, self.machine.dram, self.machine.l2
+        route, depth = plan.program.flow.effects[op].route, min(plan.tiles, plan.program.copies[target.buffer])
+        filling = footprint.l2_ns_per_byte(B) + _FILL * footprint.dram_share(B) / l2.bandwidth_gb_s
         return Pattern(
-            l2_ns_per_byte=self.l2_ns_per_byte(op, target),
-            dram_ns_per_byte=(1 + overhead) / dram.bandwidth_gb_s,
+            l2_ns_per_byte=max(self.l2_ns_per_byte(op, target), filling * misses),
+            dram_ns_per_byte=(1 + self._dram_overhead(target)) / dram.bandwidth_gb_s,
             missing=float(misses),
             latency_ns=(dram if misses else l2).latency_ns + l2.bulk_ns * (route is Route.BULK),
-            slowest_ns=misses * dram.spread_ns * log2(self._stretches(target, stretch)),
+            slowest_ns=misses * slowest_ns(self.machine, self._stretches(target), depth),
             from_l1=self._l2_share(op) < _STAYS_IN_L1,
             takes_l1=route is Route.REGISTERS,
             in_order=route is Route.COPY,
+            first_wave_ns=self._evicted(target) * max(0.0, dram.latency_ns - l2.latency_ns),
+            queueing=_QUEUEING,
         )
+
+    def _dram_overhead(self, target: Access) -> float:
+        """The share by which a byte costs DRAM more than it would in the order of addresses."""
+        plan, line = self.plan, self._line_bytes(target)
+        overhead = self.machine.dram.segment_overhead_bytes / max(line, LINE_BYTES)
+        if plan.operands[target.buffer.channel].k_contiguous:
+            overhead = max(overhead, _OUT_OF_ORDER * log2(plan.tiling.rows) * (1 - 1 / plan.tiles))
+        else:
+            overhead += _SPLIT_BAND_BYTES * log2(plan.tiling.split_k) / line
+        if plan.layout.arrangement is Arrangement.TENSOR_CORES and target.buffer.space is Space.REGISTERS:
+            overhead += _HALF_LINES * plan.layout.own_rows
+        return overhead + _SHARED_WEIGHTS * (1 - 1 / plan.m_blocks)
+
+    def _evicted(self, target: Access) -> float:
+        """The share of the first wave's loads of A that wait for DRAM. Short slices share a miss with the next."""
+        if target.buffer.channel == B or self.footprint.weights_cached:
+            return 0.0
+        new_sectors = min(1.0, self._line_bytes(target) / (2 * SECTOR_BYTES))
+        return _A_MISSES * new_sectors * evicted(self.machine, self.plan.problem.b_bytes)
 
     def _line_bytes(self, target: Access) -> int:
         """A row of the slice."""
@@ -128,6 +167,10 @@ class Loads:
     def _l2_overhead(self, op: int, target: Access, *, aligned: bool = False) -> float:
         """What L2 pays for each useful byte, in whole sectors and in requests."""
         operand, request_bytes = self.plan.operands[target.buffer.channel], self.machine.l2.request_bytes
+        if target.buffer.channel != B:
+            request_bytes *= _A_REQUEST
+        elif not operand.k_contiguous and self.plan.tiling.split_k > 1:
+            request_bytes *= _SPLIT_BAND_REQUEST
         route = self.plan.program.flow.effects[op].route
         lanes = in_global(self.plan, target.buffer.channel, target.buffer.space, aligned=aligned)
         gathered_in_l1 = lanes.size < lanes.step or (
@@ -151,9 +194,9 @@ class Loads:
             return operand.run_bytes * (layout.passes if layout.arrangement is Arrangement.TENSOR_CORES else 1)
         return self._line_bytes(target)
 
-    def _stretches(self, target: Access, stretch: int) -> float:
+    def _stretches(self, target: Access) -> float:
         """How many independent answers from DRAM a wait ends with the slowest of."""
-        plan = self.plan
+        plan, stretch = self.plan, self._stretch_bytes(target)
         size = self.footprint.bytes_of(target, 0) / plan.blocks
         pages = size / stretch * min(max(stretch, _PAGE_BYTES), max(stretch, row_bytes(plan, B))) / _PAGE_BYTES
         # A warp that drifts, or that stores its share of a tile and then asks for the next, waits for its own loads.

@@ -9,7 +9,6 @@ from pipelens.sim.costs.kernel.footprint import KernelFootprint
 from pipelens.sim.costs.kernel.instructions import KernelCosts
 from pipelens.sim.costs.kernel.stretch import Stretch
 from pipelens.sim.costs.kernel.transfers import LOADING, Transfers
-from pipelens.sim.costs.kernel.weaving import pooled, unqueued, with_late_release
 from pipelens.sim.engine.actions import (
     Action,
     Arrival,
@@ -21,7 +20,7 @@ from pipelens.sim.engine.actions import (
     Turn,
     Work,
 )
-from pipelens.sim.pipeline.buffers import Access, Buffer, Route, Space
+from pipelens.sim.pipeline.buffers import Access, Buffer, Route
 from pipelens.sim.pipeline.ops import OpRole
 from pipelens.sim.pipeline.program import (
     Arrive,
@@ -55,18 +54,14 @@ class RoleActions:
     """What a role's warpgroups do as the block starts, in each job of `iterations` iterations, and as it leaves."""
 
     def __init__(self, costs: KernelCosts, transfers: Transfers, role: int, iterations: int) -> None:
-        block = self._block = costs.footprint.program
-        self._role, self._is_packed = role, bool(costs.footprint.plan.kernel.packed)
+        self._costs, self._role, block = costs, role, costs.footprint.program
         self.entry = _Writer(costs, transfers, role).edge(Phase.PROLOGUE, block.entry)
         self.job = _Writer(costs, transfers, role).job(iterations)
         self.exit = _Writer(costs, transfers, role).edge(Phase.STORE, block.exit)
 
     def of(self, jobs: int) -> list[Action]:
         """All of them, for a block that does so many jobs."""
-        actions = [*self.entry, *self.job * jobs, *self.exit]
-        if not self._is_packed:
-            return actions
-        return unqueued(actions) if self._block.runs_in_one_warp(self._role) else pooled(self._block.flow, actions)
+        return self._costs.woven(self._role, [*self.entry, *self.job * jobs, *self.exit])
 
 
 class _Writer:
@@ -74,7 +69,6 @@ class _Writer:
         self.costs, self.transfers, self.block = costs, transfers, costs.footprint.program
         self.role, self.program, self.sync = self.block.roles[role], self.block.programs[role], costs.machine.sync
         self.shares = shares_of_an_arrival(costs.footprint) // costs.footprint.warpgroups_of(self.role)
-        self.is_packed = bool(costs.footprint.plan.kernel.packed)
         self.actions: list[Action] = []
         self.stretch = Stretch(costs.clock_ghz)
         self.copies, self.wgmmas = CommitGroups(), CommitGroups()
@@ -99,7 +93,7 @@ class _Writer:
 
     def job(self, iterations: int) -> list[Action]:
         program, phase, tiles = self.program, None, iterations * self.block.flow.tiles_per_iteration
-        loop, draining = self.costs.loop(self.role), self.draining_steps(tiles)
+        loop, draining = self.costs.loop(self.role), self.costs.draining_steps(self.role, program, tiles)
         for step_phase, step, instructions in program.steps(tiles):
             if step_phase is not phase:
                 self.emit(phase := step_phase)
@@ -116,21 +110,6 @@ class _Writer:
         self.emit(NextJob(tuple(1 if ring.once else iterations for ring in self.block.mbarriers)))
         return self.actions
 
-    def draining_steps(self, tiles: int) -> set[int]:
-        """The steps that first wait for all loads of quantised weights into registers.
-
-        The loop is unrolled until its registers come round, and the loads that cross its edge share one scoreboard,
-        so a wait for any is a wait for all. That comes as each trip starts, and after the last. In a folded kernel
-        the other loads share it too, and a trip's last step waits for those.
-        """
-        unroll = lcm(*(copies for buffer, copies in self.block.copies.items() if buffer.space is not Space.LDS))
-        plan = self.costs.footprint.plan
-        if not self.is_packed or unroll == 1 or self.program.steady_steps(plan.tiles) < 2 * unroll:
-            return set()
-        looped = self.program.steady_steps(tiles) // unroll * unroll
-        last_steps = range(unroll - 1, looped, unroll) if plan.layouts[self.role].folds > 1 else ()
-        return {*range(0, looped + 1, unroll), *last_steps}
-
     def add_up_in_block(self, closing: Step) -> None:
         """Warps that share K meet, and hand their sums to the first of them."""
         flow, plan = self.block.flow, self.costs.footprint.plan
@@ -146,7 +125,7 @@ class _Writer:
         """A step in the order in which it runs."""
         if phase is Phase.STORE:
             return self.with_cluster_sum(instructions)
-        return with_late_release(self.block.flow, instructions) if self.is_packed else instructions
+        return self.costs.reordered(instructions)
 
     def with_cluster_sum(self, closing: Step) -> Step:
         """Blocks that split the loop add up their sums before anything uses them."""
@@ -251,8 +230,8 @@ class _Writer:
             self.in_registers[place].append((target.access, load.number))
 
     def issue(self, works: list[Work]) -> None:
-        """The codes, the scales and A leave together. Else the small loads would queue behind all blocks' codes."""
-        if not (self.is_packed and self.actions and isinstance(self.actions[-1], Load)):
+        """Add a load's own instructions: after the loads before it, or to theirs if they all leave together."""
+        if not (self.costs.loads_leave_together and self.actions and isinstance(self.actions[-1], Load)):
             self.actions += works
             return
         first = next(action for action in reversed(self.actions) if isinstance(action, Work))

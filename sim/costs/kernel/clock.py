@@ -1,6 +1,7 @@
 """The SMs' clock, which falls as the tensor cores and the memories draw more power."""
 
 from pipelens.sim.costs.kernel.footprint import KernelFootprint
+from pipelens.sim.costs.kernel.instructions import WGMMA_IN_A_LOOP
 from pipelens.sim.costs.kernel.packed import unfused_costs
 from pipelens.sim.costs.kernel.pressure import busiest_ns, flop_per_cycle
 from pipelens.sim.costs.kernel.workload import kernel_workload
@@ -24,7 +25,7 @@ def clock_if_it_takes(footprint: KernelFootprint, time_ns: float, clock: float) 
     machine, demands, products = footprint.machine, footprint.plan.demands, footprint.tensor_products
     wgmma = any(demand.wgmmas for demand in demands)
     of_a_block = sum(demands[op].flop * footprint.runs(op) / flop_per_cycle(footprint, op) for op in products)
-    tensor_cycles = of_a_block * footprint.blocks / machine.sm.count
+    tensor_cycles = of_a_block * footprint.blocks / machine.sm.count * (WGMMA_IN_A_LOOP if wgmma else 1)
 
     l2_bytes, dram_bytes = footprint.l2_read_bytes, footprint.dram_read_bytes + footprint.dram_write_bytes
     load = min(1.0, tensor_cycles / clock / time_ns)

@@ -1,7 +1,7 @@
 """How a kernel's launch sits on a machine: its occupancy, and the bytes that it moves."""
 
 from collections import Counter, defaultdict
-from functools import cached_property
+from functools import cache, cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -19,8 +19,9 @@ from pipelens.sim.pipeline.buffers import Route
 from pipelens.sim.pipeline.ops import WARP, OpRole, Role, Section
 from pipelens.sim.pipeline.pdl import PDLLevel
 
-_UNUSED_BESIDE_RINGS = 10
-"""The registers by which a plan overestimates a kernel that takes quantised weights from LDS, as `ptxas -v` shows."""
+_UNUSED_REGISTERS, _UNUSED_BESIDE_RINGS = 2, 10
+"""By how many a plan overestimates a kernel for quantised weights, as `ptxas -v` shows; and one that takes them from
+LDS for its MMAs."""
 
 
 class Moved(NamedTuple):
@@ -63,6 +64,7 @@ class KernelFootprint:
             machine, kernel.threads, plan.lds_bytes, self._blocks_in_registers(), kernel
         )
         self.sms = self._sms()
+        self.imbalance = cache(self._imbalance)
         self.inputs, self.outputs = plan.tensors(OpRole.GLOBAL_LOAD), plan.tensors(OpRole.GLOBAL_STORE)
         self.input_bytes, self.output_bytes = (
             sum(tensor.nbytes(plan.shape) for tensor in tensors) for tensors in (self.inputs, self.outputs)
@@ -77,12 +79,15 @@ class KernelFootprint:
         return sms_for(self.machine, self.cluster)
 
     def _registers(self) -> int:
-        """Of a thread. ptxas gives loads of quantised weights all the room that the launch bound leaves them."""
+        """Of a thread. ptxas gives a pipeline of quantised weights in registers all that the launch bound allows."""
         plan, (planned, by_role) = self.plan, self.plan.registers
         if not plan.kernel.packed or set(by_role) != {planned} or plan.is_folded:
             return planned
         is_direct = any(effect.route is Route.REGISTERS for effect in self.program.flow.effects)
-        return planned + SLACK if is_direct else planned - _UNUSED_BESIDE_RINGS
+        if is_direct and max(plan.kernel.copies.values()) > 1:
+            return planned + SLACK
+        has_wgmmas = any(layout.wgmmas for layout in plan.layouts.values())
+        return planned - (_UNUSED_REGISTERS if is_direct or has_wgmmas else _UNUSED_BESIDE_RINGS)
 
     def _blocks_in_registers(self) -> int:
         sm = self.machine.sm
@@ -111,7 +116,7 @@ class KernelFootprint:
         """Its sets of warps that run side by side, one on each of the SM's schedulers."""
         return ceil_div(self.warps_of(role), SCHEDULERS)
 
-    def imbalance(self, role: Role) -> float:
+    def _imbalance(self, role: Role) -> float:
         """How many of a role's warps the busiest scheduler has, over the mean, if the role multiplies.
 
         The warps of an SM's blocks go round its schedulers in turn, and stay there.

@@ -6,20 +6,22 @@ from math import ceil
 from pipelens.sim.costs import machine_code as code
 from pipelens.sim.costs.kernel.footprint import KernelFootprint
 from pipelens.sim.costs.kernel.stretch import SPECIAL_FUNCTIONS, Cost, Kind
-from pipelens.sim.engine.actions import ISSUE, LDS, TENSOR_CORES, UNITS, Task
+from pipelens.sim.engine.actions import ISSUE, LDS, TENSOR_CORES, UNITS, Action, Task
 from pipelens.sim.kernel.demand import Demand
 from pipelens.sim.kernel.op_table import Op
 from pipelens.sim.kernel.registers import SCHEDULERS
 from pipelens.sim.kernel.tensor import ceil_div
 from pipelens.sim.pipeline.buffers import Route
 from pipelens.sim.pipeline.ops import OpRole, Role
-from pipelens.sim.pipeline.program import Event
+from pipelens.sim.pipeline.program import Event, Program, Step
 
 MMA_FLOP = 2 * 16 * 8 * 16
 """Of one instruction on 16-bit values. One on 8-bit values does twice as many in the same time."""
 _VECTOR_BYTES = 16
 _PANEL_BYTES, _BOX_ROWS = 128, 256
 """The most that one TMA instruction copies into a swizzled tile: so many bytes of so many rows."""
+WGMMA_IN_A_LOOP = 1.06
+"""How many times as long as in its microbenchmark a wgmma takes, when each has other operands."""
 _ONE_ISSUE = code.Code(1, 1)
 
 _Part = tuple[float, code.Code]
@@ -29,6 +31,9 @@ _Part = tuple[float, code.Code]
 class KernelCosts:
     """The costs of one plan's instructions on one machine, at one clock."""
 
+    loads_leave_together = False
+    """Whether loads that follow each other all leave when the last has been issued."""
+
     def __init__(self, footprint: KernelFootprint, clock_ghz: float) -> None:
         self.footprint, self.machine, self.clock_ghz = footprint, footprint.machine, clock_ghz
         self.of = cache(self._op)
@@ -37,7 +42,7 @@ class KernelCosts:
     def set_up(self, role: Role) -> Cost:
         """Finding the block's tile and its addresses."""
         warps = self.footprint.warps_of(role)
-        return self._cost(role, [(warps, part) for part in (code.SET_UP, code.M_BLOCKS, code.BEFORE_WAIT)])
+        return self._cost(role, [(warps, code.KERNEL_SET_UP)])
 
     def loop(self, role: Role) -> Cost:
         """Counting a step, and turning the rings."""
@@ -77,6 +82,18 @@ class KernelCosts:
         """Adding up the sums of a block's warps before the store `op`, in the kernels that do so."""
         return None
 
+    def reordered(self, step: Step) -> Step:
+        """A step's instructions in the order that the compiler gives them."""
+        return step
+
+    def woven(self, role: int, actions: list[Action]) -> list[Action]:
+        """A role's actions, as its short pieces of work mix with its long ones."""
+        return actions
+
+    def draining_steps(self, role: Role, program: Program, tiles: int) -> set[int]:
+        """The steps that first wait for all loads into registers."""
+        return set()
+
     def wgmma(self, op: int, number: int, event: Event) -> Task:
         """An op's wgmmas. A warp can go on once the last has room in its queue."""
         cost, count = self.of(op), self.footprint.plan.demands[op].wgmmas
@@ -93,7 +110,7 @@ class KernelCosts:
         if demand.wgmma:
             each = compute.wgmma_cycles(demand.wgmma.columns, a_in_lds=demand.wgmma.rows_in_lds)
             lds = demand.lds_read_bytes / compute.wgmma_lds_bytes_per_cycle
-            cost = self._cost(role, [], lds=lds, tensor=demand.wgmmas * each)
+            cost = self._cost(role, [], lds=lds, tensor=demand.wgmmas * each * WGMMA_IN_A_LOOP)
             return cost._replace(kind=Kind.PRODUCT, latency=compute.wgmma_latency_cycles)
         if flow.ops[op].role is OpRole.FRAGMENT_LOAD:
             reads = demand.register_bytes / (_VECTOR_BYTES * lanes), code.FRAG

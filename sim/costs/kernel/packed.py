@@ -1,48 +1,55 @@
 """The costs of kernels for quantised weights, whose instructions limit them as often as their bytes do.
 
-The sizes of a loop's pieces are a least-squares fit to the disassembly of the quantised development suite's kernels.
-Those around the loop were read from it.
+The sizes of the pieces of code were read from the disassembly, and then fitted to the development recordings' times.
 """
 
-from math import log2, prod
+from math import lcm, log2, prod
 
 from pipelens.sim.costs.kernel.footprint import KernelFootprint
 from pipelens.sim.costs.kernel.instructions import KernelCosts
 from pipelens.sim.costs.kernel.stretch import Cost
+from pipelens.sim.costs.kernel.weaving import pooled, unqueued, with_late_release
 from pipelens.sim.costs.machine_code import Code
-from pipelens.sim.engine.actions import TENSOR_CORES
-from pipelens.sim.kernel.layout import MMA_COLUMNS, MMA_DEPTH_BITS, MMA_ROWS, PACKED_K
+from pipelens.sim.engine.actions import ISSUE, Action
+from pipelens.sim.kernel.layout import MMA_COLUMNS, MMA_ROWS, PACKED_K
 from pipelens.sim.kernel.op_table import Op
 from pipelens.sim.kernel.tensor import Tensor, ceil_div
 from pipelens.sim.pipeline.buffers import Space
 from pipelens.sim.pipeline.ops import WARP, WARPGROUP_WARPS, Role
+from pipelens.sim.pipeline.program import Program, Step
 
-FOLDED_SET_UP = Code(51, 115)
+FOLDED_SET_UP = Code(40, 120)
 """All that a warp of a folded kernel runs before its first load."""
 
-DEQUANTIZING = Code(1.1, 1.1)
+DEQUANTIZING = Code(1.2, 1.4)
 """Each instruction that `dequantizing` counts. Most take a pipe that accepts a warp only every other cycle."""
-SCALE = Code(1.1, 1)
+FOLDED_DEQUANTIZING = Code(1.4, 2.0)
+"""The same in a folded kernel, which also picks out each stretch's sums."""
+_FP4_SHARE = 0.87
+"""Of the instructions that are counted for MXFP4, those that are left when ptxas has merged shifts and masks."""
+EXPONENT = Code(0.25, 10)
+"""Turning one of MXFP4's scales into a number, in each fold."""
+SCALE = Code(1.6, 1.5)
 """Picking a scale or a zero out of its word."""
-FRAG = Code(1, 2.5)
-LOAD = Code(3.3, 8)
-GUARD = Code(2.5, 4.2)
+FRAG = Code(1.2, 1.5)
+LOAD = Code(4.7, 12)
+GUARD = Code(2.8, 4.2)
 """What a load gains if the last tile overhangs K: a comparison, and zeros for its registers."""
-COPY = Code(7.3, 11.6)
+COPY = Code(7.7, 17)
 
-CONSUMER_STEP = Code(75, 100)
-"""Finding the slots and phases of a step, and the addresses in them. It was adjusted on recorded times."""
-PRODUCER_STEP = Code(13, 130)
-BARRIER_STEP = Code(10, 105)
-FOLDED_STEP = Code(0, 9)
+CONSUMER_STEP = Code(78, 52)
+"""Finding the slots and phases of a step, and the addresses in them."""
+PRODUCER_STEP = Code(13, 55)
+BARRIER_STEP = Code(10, 78)
+FOLDED_STEP = Code(0, 8.4)
 
-PARTIAL_SUMS = Code(5, 8)
+PARTIAL_SUMS = Code(5.3, 9.4)
 """Reading a *quad*, 16 by 8 sums, that another warp has put into LDS, and adding it."""
-RESULT = Code(20, 60)
+RESULT = Code(20, 49)
 """Finding where a warp's results go."""
 
-WGMMA_HOLD = 0.6
-"""The share of its time for which a wgmma keeps its schedulers from dequantising. It was settled on recorded times."""
+WGMMA_HOLD, LONE_WGMMA_HOLD = 0.71, 0.35
+"""The share of its time for which a wgmma keeps its schedulers from dequantising; and with one warpgroup only."""
 
 _WORD_BYTES, _VECTOR_WORDS = 4, 4
 _QUAD_BYTES = _WORD_BYTES * MMA_ROWS * MMA_COLUMNS
@@ -55,6 +62,8 @@ def unfused_costs(footprint: KernelFootprint, clock_ghz: float) -> KernelCosts:
 
 class PackedCosts(KernelCosts):
     """Counts what each warp runs."""
+
+    loads_leave_together = True  # Else the scales and A would queue behind all blocks' codes.
 
     def __init__(self, footprint: KernelFootprint, clock_ghz: float) -> None:
         super().__init__(footprint, clock_ghz)
@@ -85,13 +94,38 @@ class PackedCosts(KernelCosts):
         """Nothing, for the same reason."""
         return 0.0
 
+    def reordered(self, step: Step) -> Step:
+        """A ring's slot is freed only after the dequantising."""
+        return with_late_release(self.footprint.program.flow, step)
+
+    def woven(self, role: int, actions: list[Action]) -> list[Action]:
+        """Short pieces of work do not queue behind other warps' dequantising."""
+        block = self.footprint.program
+        return unqueued(actions) if block.runs_in_one_warp(role) else pooled(block.flow, actions)
+
+    def draining_steps(self, role: Role, program: Program, tiles: int) -> set[int]:
+        """The loop is unrolled until its registers come round, and the loads that cross its edge share one scoreboard.
+
+        So a wait for any is a wait for all. That comes as each trip starts, and after the last. In a folded kernel the
+        other loads share it too, and a trip's last step waits for those.
+        """
+        plan, copies = self.footprint.plan, self.footprint.program.copies
+        unroll = lcm(*(count for buffer, count in copies.items() if buffer.space is not Space.LDS))
+        if unroll == 1 or program.steady_steps(plan.tiles) < 2 * unroll:
+            return set()
+        looped = program.steady_steps(tiles) // unroll * unroll
+        last_steps = range(unroll - 1, looped, unroll) if plan.layouts[role].folds > 1 else ()
+        return {*range(0, looped + 1, unroll), *last_steps}
+
     def beside_wgmma(self, op: int) -> Cost:
         """Its factor and its sums pass through the registers, which the schedulers' own instructions then wait for."""
         demand, compute = self.footprint.plan.demands[op], self.machine.compute
         assert demand.wgmma
         running = compute.wgmma_cycles(demand.wgmma.columns, a_in_lds=False)
-        held = Code(max(compute.wgmma_least_cycles, WGMMA_HOLD * running), 0)
-        return self._cost(self.footprint.role_of(op), [(WARPGROUP_WARPS * demand.wgmmas, held)])
+        role = self.footprint.role_of(op)
+        share = WGMMA_HOLD if self.footprint.warpgroups_of(role) > 1 else LONE_WGMMA_HOLD
+        held = Code(max(compute.wgmma_least_cycles, share * running), 0)
+        return self._cost(role, [(WARPGROUP_WARPS * demand.wgmmas, held)])
 
     def block_sum(self, op: int) -> Cost:
         """Before the store `op`, folds are added up by shuffles, and the sums of warps that share K through LDS."""
@@ -127,12 +161,14 @@ class PackedCosts(KernelCosts):
                 passes = max(count, demand.lds_read_bytes / warps / self.machine.compute.ldmatrix_bytes_per_cycle)
                 return cost._replace(demands=self._of_each_warp(role, (count, FRAG), passes=passes).demands)
             case Op.DEQUANTIZE:
+                folds = plan.layout_of(op).folds
                 fields = 2 * self._reads(op, reads[1]) * (1 + _has_zeros(reads[1]))  # A lane has two rows of a strip.
-                parts = (demand.lane_operations / lanes / warps, DEQUANTIZING), (fields, SCALE)
+                widening = FOLDED_DEQUANTIZING if plan.is_folded else DEQUANTIZING
+                count = demand.lane_operations / lanes / warps * (_FP4_SHARE if reads[0].dtype == "fp4" else 1)
+                parts = (count, widening), (fields, SCALE), (fields * folds * (reads[1].dtype == "e8m0"), EXPONENT)
                 return cost._replace(demands=self._of_each_warp(role, *parts).demands)
-            case Op.MMA:
-                least = {TENSOR_CORES: self._chain(op) * self.machine.sm.mma_latency_cycles}
-                demands = [(unit, busy, max(alone, least.get(unit, 0))) for unit, busy, alone in cost.demands]
+            case Op.MMA:  # They are issued while the warp waits between its other instructions.
+                demands = [(unit, busy, 0.0 if unit == ISSUE else alone) for unit, busy, alone in cost.demands]
                 return cost._replace(demands=tuple(demands))
         return cost
 
@@ -159,13 +195,6 @@ class PackedCosts(KernelCosts):
 
     def _rows(self, op: int, tensor: Tensor) -> int:
         return prod(self.footprint.plan.layout_of(op).part[axis] for axis in tensor.axes[:-1])
-
-    def _chain(self, op: int) -> float:
-        """The MMAs that add to the same sums, of which each waits for the one before."""
-        kernel, layout = self.footprint.plan.kernel, self.footprint.plan.layout_of(op)
-        operands = kernel.operands[op]
-        steps = prod(layout.part[axis] for axis in operands.summed) * operands.reads[0].bits / MMA_DEPTH_BITS
-        return float(kernel.flow.effects[op].share) * steps / layout.folds
 
     def _of_each_warp(self, role: Role, *parts: tuple[float, Code], passes: float = 0.0) -> Cost:
         """Every warp runs these pieces of code, and takes the data path of LDS and L1 for so many cycles."""

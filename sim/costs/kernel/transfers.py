@@ -6,6 +6,7 @@ from pipelens.sim.costs.kernel.flight import iterations_in_flight
 from pipelens.sim.costs.kernel.footprint import Moved
 from pipelens.sim.costs.kernel.instructions import KernelCosts
 from pipelens.sim.costs.kernel.stretch import LOADS, STORES
+from pipelens.sim.costs.memories import slowest_ns
 from pipelens.sim.engine.actions import COPY_ENGINE, LDS, Load, Pattern, Store
 from pipelens.sim.kernel.plan import HOPPER
 from pipelens.sim.pipeline.buffers import Route
@@ -17,7 +18,16 @@ _LINE_BYTES, _PAGE_BYTES = 128, 4096
 _HALF_LINE_BYTES = 64
 _TMA_LINE_BYTES = 256
 """What a miss of a TMA load brings into L2, as tensor maps usually ask."""
+_OF_EACH_REQUEST, _OF_MERGED_REQUESTS = 0.13, 0.73
+"""Of L2's time for a byte that one SM asks for: what every request costs, and what those that merge share."""
 _TPC_SMS = 2
+_FAR_HALF = 1.0
+"""L2 has two halves. The microbenchmark's tiles have been copied to the near one, but a tile that another SM brought
+ends with a line from the far one. That adds so many times L2's latency."""
+_AHEAD = 0.53
+"""Of `dram.spread_ns`, what a load gains for each doubling of the neighbours, one of which may have asked first."""
+_TILE_QUEUEING = 1.9
+"""How many times `dram.queue_ns` a tile waits, since it ends with the longest of the queues that it meets."""
 
 _Units = tuple[tuple[int, float], ...]
 
@@ -67,7 +77,7 @@ class Transfers:
         # However much their requests merge, all SMs together receive no more than the chip's network carries.
         rate = min(width * self.clock_ghz, tiles.shared_gb_s / min(self.footprint.blocks, self.footprint.sms))
         existing = received * moved.existing
-        through = [(inlet, existing / rate)]
+        through = [(inlet, (existing if route is Route.REGISTERS else received) / rate)]  # Zeros take as long.
         if route is Route.COPY:  # TMA writes LDS without taking time from those that read it.
             through.append((LDS, received / self.machine.lds.bytes_per_cycle / self.clock_ghz))
         pattern = self._pattern(op, moved.nbytes * moved.existing / rate)
@@ -78,7 +88,12 @@ class Transfers:
         dram, l2, tiles = self.machine.dram, self.machine.l2, self.machine.tiles
         line = _TMA_LINE_BYTES if route is Route.BULK else self.footprint.miss_bytes
         missing = moved.missing * self._first_on_its_lines(op, line)
-        hit_ns = tiles.tma_latency_ns if route is Route.BULK else tiles.copy_latency_ns
+        hit_ns, far_ns = l2.latency_ns, 0.0
+        if route is not Route.REGISTERS:
+            hit_ns = tiles.tma_latency_ns if route is Route.BULK else tiles.copy_latency_ns
+            far_ns = _FAR_HALF * l2.latency_ns
+        in_flight = min(self._in_flight.get(op, 1), self.footprint.iterations)
+        slowest = slowest_ns(self.machine, self._contenders(moved, sending_ns), in_flight)
         reading = (1 + dram.segment_overhead_bytes / max(moved.stretch_bytes, line)) / dram.bandwidth_gb_s
         # Misses are what push written lines out of L2, so each byte that is read pays for its share of those.
         writing = self.footprint.dram_write_bytes / (self.footprint.dram_read_bytes or 1) / tiles.dram_write_gb_s
@@ -86,10 +101,11 @@ class Transfers:
             l2_ns_per_byte=self._l2_ns_per_byte(moved, route),
             dram_ns_per_byte=reading + writing,
             missing=missing,
-            latency_ns=hit_ns + missing * max(0.0, dram.latency_ns - l2.latency_ns),
-            slowest_ns=missing * dram.spread_ns * log2(self._contenders(moved, sending_ns)),
+            latency_ns=hit_ns + far_ns + missing * max(0.0, dram.latency_ns - l2.latency_ns - far_ns),
+            slowest_ns=missing * max(0.0, slowest - _AHEAD * dram.spread_ns * log2(moved.neighbours)),
             takes_l1=route is Route.REGISTERS,
             cause=LOADING,
+            queueing=_TILE_QUEUEING,
         )
 
     def _first_on_its_lines(self, op: int, line: int) -> float:
@@ -103,17 +119,19 @@ class Transfers:
     def _l2_ns_per_byte(self, moved: Moved, route: Route | None) -> float:
         """Requests for one line from the SMs of a GPC merge on their way to L2, unless they are multicast.
 
-        Only half as many do where the line misses, which scatters those that wait for it. After the first wave blocks
-        have drifted apart, and only the two SMs of a TPC still keep time. Threads' copies of half a line or less
-        were seen not to merge, on Hopper.
+        Half of the neighbours keep time well enough for that. After the first wave blocks have drifted apart, and only
+        the two SMs of a TPC still do. Threads' copies of half a line or less were seen not to merge, on Hopper.
         """
         tiles, narrowness = self.machine.tiles, self._narrowness(moved)
+        merging, first_wave = max(1.0, moved.neighbours / 2), 1 / max(1.0, self.footprint.waves)
         if route is Route.COPY and moved.stretch_bytes <= _HALF_LINE_BYTES and self.machine.capability >= HOPPER:
-            return _HALF_LINE_BYTES / moved.stretch_bytes / tiles.distinct_gb_s
+            merging, narrowness = 1.0, _HALF_LINE_BYTES / moved.stretch_bytes
         if moved.multicast > 1:
             return narrowness * 2 / tiles.multicast_gb_s  # The rate is what a pair of blocks receives.
-        merging, first_wave = max(1.0, moved.neighbours / (1 + moved.missing)), 1 / max(1.0, self.footprint.waves)
-        return narrowness * (first_wave / merging + (1 - first_wave) / min(merging, _TPC_SMS)) / tiles.distinct_gb_s
+        share = first_wave / merging + (1 - first_wave) / min(merging, _TPC_SMS)
+        return (
+            narrowness * max(1 / moved.neighbours, _OF_EACH_REQUEST + _OF_MERGED_REQUESTS * share) / tiles.distinct_gb_s
+        )
 
     def _narrowness(self, moved: Moved) -> float:
         """What L2 pays for each useful byte, if the rows are shorter than a request."""
