@@ -36,8 +36,8 @@ from pipelens.sim.recordings.quantized_suite import (
 from pipelens.sim.recordings.trials import CHOSEN, Trial
 
 HELD_OUT_SEED = 2
-TUNING_SEED = 4
-MIXED_SEED = 2
+TUNING_SEED = 5
+MIXED_SEED = 3
 """These draw three suites. Change one, and record again, once its recording has shaped a choice."""
 
 SUITES = (

@@ -35,9 +35,10 @@ def test_every_variant_and_built_in_is_drawn_and_a_seed_repeats():
 
 
 def test_the_mixed_suite_has_no_shape_that_a_shipped_recording_has():
-    pool, layers = suites._mixed_shapes()
+    pool, layers = suites._mixed_held_out_shapes()
     names = ("development", "held-out", "tuning", "speed", "gemm", "gemm-held-out", "gemm-tuning", "quantized")
     names += ("bodies-development", "quantized-development", "quantized-held-out")
+    names += ("gemm-development", "mixed-development", "tuning-development")
     recorded = {tuple(case.problem.shape[1:]) for name in names for case in load_recording(f"h100-{name}").cases}
     assert recorded.isdisjoint([*layers, *((weights.n, weights.k) for weights in pool)])
 
