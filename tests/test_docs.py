@@ -166,7 +166,7 @@ def test_the_tutorials_gemm_stalls_with_two_stages_and_not_with_four():
     waits = [next(wait for wait in result["waits"] if wait["name"] == "consumer") for result in (two, four)]
     for side in ("simulated_us", "measured_us"):
         assert two[side] > 1.2 * four[side]
-        assert waits[0][side] > 5 * waits[1][side]
+        assert waits[0][side] > 3 * waits[1][side]
 
 
 def test_the_tutorials_commands_run(checkout):

@@ -1,4 +1,4 @@
-"""What the loads of all kinds of kernel have in common. Times are in nanoseconds."""
+"""What DRAM and L2 add to a load, beyond its bytes' time. Times are in nanoseconds."""
 
 from math import log2
 

@@ -77,7 +77,7 @@ class _Stream:
     def _opening(self) -> float:
         """How long DRAM takes over the loads that all SMs ask for at once as they start.
 
-        With more waves this does not show, since the SMs that were served first take over its blocks.
+        With more waves this does not show, since later blocks fill the gaps. What an SM can have outstanding caps it.
         """
         workload, dram = self.workload, self.workload.machine.dram
         if workload.blocks_per_sm > workload.resident:

@@ -97,7 +97,8 @@ class Workload:
     def ends_at_once(self) -> bool:
         """Whether the next launch finds too few seats until this one ends.
 
-        The blocks of one wave share DRAM evenly, and so all end at about the same time.
+        The blocks of one wave share DRAM evenly, and so all end at about the same time. Those of the next launch
+        have been dispatched by then, and start with no `refill_ns`.
         """
         seats = self.sms * self.resident
         return self.overlap is Overlap.AT_BEGINNING and self.blocks <= seats < 2 * self.blocks

@@ -25,13 +25,13 @@ _FRAG_WINDOW = 24
 _PASSING = 0.8
 """The share of staged and frag registers that count, since each kind is dead for part of a step."""
 _PER_COPY, _PER_FURTHER_FRAGMENT = 1.5, 6
-"""What ptxas takes beyond the estimate: for each of a thread's copies of B, and each further eight rows of an MMA."""
+"""Registers beyond the estimate: for each of a thread's copies of B, and each further eight rows of an MMA."""
 _PER_GUARDED_ROW, _PER_ROW = 1, 2.2
-"""For each row of B that a thread loads: what a guard adds, and what a loop with no guard on K saves."""
+"""Registers for each of a thread's rows of B: those that a guard adds, and that a loop with no guard on K saves."""
 _ALONG_N, _SHORT_RUNS = 2, 8
-"""With B stored (K, N); and if a loop loads less than a vector of A at a time, and so keeps more addresses."""
+"""Registers beyond the estimate with B stored (K, N): as a rule, and if a loop loads A in less than vectors."""
 _LOADING_EARLY = 0.2
-"""The share that it adds where weights are loaded before the PDL wait, and so are live beside all of A."""
+"""The share of the estimate that ptxas adds where constant weights load before A, and so are live beside all of it."""
 _SLACK = 10
 """The launch bounds allow this many more than the estimate, so that the compiler seldom has to spill."""
 

@@ -148,7 +148,7 @@ class Tuning:
             preferred = candidate is self.candidates[self.favourite]
             return f"a tie, within {TIE:.0%}" + ", and gemv_gpu prefers it" * preferred
         if set(own.diagnosis.causes).isdisjoint(first.diagnosis.causes):
-            return f"limited by {own.bottleneck} instead"
+            return f"limited instead by {own.bottleneck}"
         cause = max(own.shares_us, key=lambda cause: own.shares_us[cause] - first.shares_us.get(cause, 0))
         return f"spends more on {cause}" + (f", in {own.facts['waves']} waves" if "waves" in own.facts else "")
 

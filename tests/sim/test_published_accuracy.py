@@ -8,7 +8,7 @@ from pipelens.sim.recordings.accuracy import assess
 from pipelens.sim.recordings.recording import Recording, load_recording
 
 GEMVS, GEMMS = "h100-held-out", "h100-gemm-held-out"
-SAMPLE_ERROR_PERCENT = {GEMVS: 5.89, GEMMS: 6.53}
+SAMPLE_ERROR_PERCENT = {GEMVS: 6.13, GEMMS: 4.43}
 """Each sample's mean error. Change it only together with the figures of docs/results.md."""
 ALLOWED_POINTS = 0.5
 

@@ -21,7 +21,7 @@ _TAKEN_BRANCH_CYCLES = 14
 _READING_CYCLES = 10
 """From an instruction's turn at the data path until it has read its operands."""
 _LONE_WARP_CYCLES = 1.5
-"""For each pass of the data path. One warp gets half of its width."""
+"""For each pass of the data path. One warp does not get all of its width."""
 _BATCH_GAP_CYCLES = 60
 """Loads that are issued closer together than this leave as one batch, which saves events."""
 _PHASES = tuple(Phase)

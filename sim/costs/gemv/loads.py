@@ -31,7 +31,7 @@ _SHARED_WEIGHTS = 0.1
 _FILL = 0.3
 """What writing a missed byte into L2 costs, as a share of reading it. It overlaps with the cost of narrow requests."""
 _A_REQUEST = 2.4
-"""How many times L2's cost of a request one for A pays, on top of the rate at which shared lines are measured."""
+"""A request for A costs L2 as much as so many times `l2.request_bytes` would, at the rate of shared lines."""
 _QUEUEING = 0.68
 """Of the wait in DRAM's queues that `dram.queue_ns` gives, the share that is not already in `slowest_ns`."""
 _A_MISSES = 0.37

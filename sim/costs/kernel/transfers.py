@@ -22,8 +22,8 @@ _OF_EACH_REQUEST, _OF_MERGED_REQUESTS = 0.13, 0.73
 """Of L2's time for a byte that one SM asks for: what every request costs, and what those that merge share."""
 _TPC_SMS = 2
 _FAR_HALF = 1.0
-"""L2 has two halves. The microbenchmark's tiles have been copied to the near one, but a tile that another SM brought
-ends with a line from the far one. That adds so many times L2's latency."""
+"""L2 has two halves. The microbenchmark reads its tiles again and again, so they lie in the near one. A kernel's tile
+ends with a line from the far one, which adds so many times L2's latency."""
 _AHEAD = 0.53
 """Of `dram.spread_ns`, what a load gains for each doubling of the neighbours, one of which may have asked first."""
 _TILE_QUEUEING = 1.9
