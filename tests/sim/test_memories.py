@@ -140,3 +140,19 @@ def test_the_blocks_of_one_wave_free_their_seats_together():
     actions, roles = [Phase.PROLOGUE, GridRelease(), miss(4000), Join((0,), None)], (Warps("all", 1),)
     workload = Workload(machine, 2, 4, roles, lambda *_: [actions], Loop(0, 1), 1, 2, 1, overlap=Overlap.AT_BEGINNING)
     assert run_launches(workload, 0, [(1, 2)], [0.0] * 4).interval == pytest.approx(2 * 4000 + DRAM, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "shape", "transpose_b", "loss"),
+    [
+        (direct(Tiling(16, 32, 256), 1, Op.MMA), (1, 16, 256), True, 2 * 0.014),  # A warp has two fragments of B.
+        (direct(Tiling(32, 64, 256, split_k=4)), (1, 32, 1024), False, 2 * 1.7 / 64),  # A row has 64 bytes.
+        (direct(TILING), (4, 8, 256), True, 0.1 * 3 / 4),  # Three blocks in four ask for weights that another has.
+    ],
+)
+def test_dram_slows_when_requests_for_one_line_come_apart(schedule, shape, transpose_b, loss):
+    machine = machine_with(dram={"bandwidth_gb_s": 1.0}, sm={"count": 4}, launch={"cluster_sms": 4})
+    footprint = place(schedule, Problem.of(shape, transpose_b=transpose_b), machine)
+    [actions] = gemv_workload(footprint, Costs(footprint.plan, machine)).actions(0, 1)
+    [of_b] = [action for action in actions if isinstance(action, Load) and action.misses]
+    assert of_b.pattern.dram_ns_per_byte == pytest.approx(1 + loss)

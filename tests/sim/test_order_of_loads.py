@@ -1,5 +1,7 @@
 """When a GEMV's loads leave and land, on a machine where only round trips take time."""
 
+from statistics import median
+
 import pytest
 
 from pipelens import Op, PipelineBody, Schedule, Tiling
@@ -17,6 +19,7 @@ from pipelens.sim.gemv.registers import (
     spare_registers,
 )
 from pipelens.sim.pipeline.program import Run
+from pipelens.sim.recordings.recording import load_recording
 from pipelens.sim.simulator import place, predict_us
 from support.machines import DRAM, GAP, H100, machine_with
 
@@ -104,6 +107,19 @@ def test_an_unrolled_loop_takes_the_registers_that_its_launch_bound_allows():
 def test_the_registers_of_a_loop_that_is_not_unrolled_follow_its_addresses_of_weights(schedule, k, more):
     plan = place(schedule, Problem.of((1, schedule.tiling.rows, k)), H100).plan
     assert likely_registers(plan) - registers_per_thread(plan) == more
+
+
+@pytest.mark.parametrize("transpose_b", [True, False])
+def test_the_estimate_of_registers_is_close_to_what_ptxas_gave_the_candidates(transpose_b):
+    cases = [case for case in load_recording("h100-tuning-development").cases if case.family == "direct"]
+    errors = [
+        abs(
+            likely_registers(place(case.schedule.build(), case.problem.build(), H100).plan) - case.measurement.registers
+        )
+        for case in cases[::5]
+        if case.problem.transpose_b == transpose_b
+    ]
+    assert median(errors) <= 3
 
 
 def test_addresses_take_no_more_registers_than_the_launch_bound_allows():

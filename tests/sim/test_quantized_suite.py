@@ -39,5 +39,5 @@ def test_a_case_repeats_is_stored_whole_and_is_simulated(first_turn):
 def test_the_published_shares_of_a_bare_read_are_those_of_the_recording():
     script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "speed_targets.py"))
     speeds = {name: speed for name, _, speed, _ in script["figures"](SpeedReport(load_recording("h100-quantized")))}
-    published = {"int4": 0.941, "int8": 0.975, "fp8-block": 0.990, "mxfp4": 0.909}
+    published = {"int4": 0.937, "int8": 0.969, "fp8-block": 0.987, "mxfp4": 0.911}
     assert {format: round(speeds[f"{format}, M = 1, over bare read"], 3) for format in CODE_TYPES} == published
